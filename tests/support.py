@@ -1,0 +1,38 @@
+"""Paths, marks and small builders that several test modules share."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from trainers._darknet.cfg import parse_cfg
+
+ROOT = Path(__file__).parent.parent
+SHARED = Path(os.environ.get("YOLOSWEEP_TEST_DATA", ROOT.parent / "shared" / "data")).absolute()
+DEMO_CFG = ROOT / "configs" / "demo.cfg"
+CPU = torch.device("cpu")
+DEVICES = [CPU, *([torch.device("cuda", 0)] if torch.cuda.is_available() else [])]
+
+_NO_DATA = "the reference data is absent; set YOLOSWEEP_TEST_DATA to its folder"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=_NO_DATA)
+
+
+def shared_cases(folder, pattern):
+    """One parameter per file, named after it."""
+    cases = [pytest.param(path, id=path.stem) for path in sorted(folder.glob(pattern))]
+    assert cases or not SHARED.is_dir(), f"{folder} holds no {pattern}"
+    return cases or [pytest.param(None, id="absent", marks=pytest.mark.skip(reason=_NO_DATA))]
+
+
+def demo_text(net="", head="", **values):
+    """The demo cfg with lines added to [net] and [yolo], and with other values for its keys."""
+    lines = DEMO_CFG.read_text().splitlines()
+    for key, value in values.items():
+        row = next(row for row, line in enumerate(lines) if line.startswith(f"{key}="))
+        lines[row] = "" if value is None else f"{key}={value}"
+    return "\n".join(lines).replace("[net]", f"[net]\n{net}".rstrip()) + f"\n{head}\n"
+
+
+def demo_cfg(net="", head="", **values):
+    return parse_cfg(demo_text(net, head, **values), Path("net.cfg"))

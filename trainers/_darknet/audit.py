@@ -1,0 +1,88 @@
+"""Accounts for the cfg keys that no reader asked for, so that none is dropped in silence."""
+
+from trainers._darknet.cfg import Cfg, Section
+from trainers._errors import suggestion
+
+# Without effect on what Darknet's detector training computes.
+_INERT = {
+    "net": {
+        *("angle", "aspect", "max_crop", "min_crop", "inputs", "cutmix", "loss_scale", "use_cuda_graph"),
+        *("max_chart_loss", "optimized_memory", "workspace_size_limit_MB", "show_receptive_field"),
+    },
+    # cls_normalizer only acts together with counters_per_class. The others count in the last head alone.
+    "yolo": {"cls_normalizer", "jitter", "resize", "random", "max", "show_details"},
+    "convolutional": {"stream", "wait_stream"},
+    "route": {"stream", "wait_stream"},
+    "maxpool": {"pad"},
+}
+
+# These make another network or optimizer, so every number from a trial would be wrong.
+_REFUSED = {
+    *("adam", "antialiasing", "share_index", "binary", "xnor", "bin_output", "coordconv", "flipped"),
+    *("sway", "rotate", "stretch", "stretch_sway", "stride_x", "stride_y", "maxpool_depth", "weights_type"),
+    *("maxpool_zero_nonmax", "cbn", "embedding_layer", "map", "time_steps", "dontload", "dontloadscales"),
+}
+
+# Darknet applies these and the trainer does not.
+_SKIPPED = {
+    *("blur", "gaussian_noise", "mixup", "adversarial_lr", "attention", "dynamic_minibatch", "track"),
+    *(
+        "contrastive",
+        "try_fix_nan",
+        "weights_reject_freq",
+        "equidistant_point",
+        "num_sigmas_reject_badlabels",
+    ),
+    *(
+        "badlabels_rejection_percentage",
+        "truth_thresh",
+        "counters_per_class",
+        "focal_loss",
+        "iou_thresh_kind",
+    ),
+    *("assisted_excitation", "grad_centr", "dropblock", "clip", "onlyforward", "dont_update"),
+    *("burnin_update", "train_only_bn"),
+}
+
+# The value that switches a key off, where that is not 0. None: the key acts whatever its value.
+_OFF = {
+    "truth_thresh": "1",
+    "time_steps": "1",
+    "iou_thresh_kind": "iou",
+    "weights_type": "none",
+    "share_index": None,
+    "embedding_layer": None,
+}
+
+
+def audit_keys(cfg: Cfg) -> None:
+    """Call after all readers. Raises or warns for each key that is set and not applied."""
+    reported: set[tuple[str, str]] = set()
+    for section in (cfg.net, *cfg.layers):
+        for key, entry in section.entries.items():
+            if key in section.asked or key in _INERT.get(section.kind, ()) or _is_off(section, key):
+                continue
+            if key in _REFUSED:
+                remedy = "Remove it, or scale a recipe that does not need it"
+                raise section.error(key, f"{key}={entry.value} is not supported", remedy)
+            if (section.kind, key) in reported:
+                continue
+            reported.add((section.kind, key))
+            if key in _SKIPPED:
+                section.warn(
+                    key, f"{key}={entry.value} is not applied: Darknet trains with it, trials do not"
+                )
+            else:
+                section.warn(
+                    key, f"{key} has no effect in this [{section.kind}]{suggestion(key, section.asked)}"
+                )
+
+
+def _is_off(section: Section, key: str) -> bool:
+    off, value = _OFF.get(key, "0"), section.entries[key].value
+    if off is None or key not in _REFUSED | _SKIPPED:
+        return False
+    try:
+        return float(value) == float(off)
+    except ValueError:
+        return value == off

@@ -1,0 +1,104 @@
+"""How a cfg trains: batch, optimizer, schedule and augmentation."""
+
+from dataclasses import dataclass
+
+from trainers._darknet.cfg import Cfg
+from trainers._darknet.schedule import Schedule, read_schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """The fields are named after the cfg's keys."""
+
+    jitter: float = 0
+    resize: float = 1
+    flip: bool = False
+    hue: float = 0
+    saturation: float = 1
+    exposure: float = 1
+    mosaic: bool = False
+    mosaic_bound: bool = False
+    letter_box: bool = False
+    max_boxes: int = 200
+    random: float = 0
+    """The largest factor by which the input grows or shrinks; 0 for a fixed size."""
+    resize_step: int = 32
+
+    def input_size(self, width: int, height: int, factor: float) -> tuple[int, int]:
+        """The width and height that `random` gives when it draws `factor`."""
+        step = self.resize_step
+        new_width, new_height = (int(factor * side / step + 1.5) * step for side in (width, height))
+        if factor < 1 and (new_width > width or new_height > height):
+            return width, height
+        return new_width, new_height
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    batch: int
+    """Per GPU, as in the cfg."""
+    subdivisions: int
+    learning_rate: float
+    """As in the cfg: one fork multiplies it by the GPU count."""
+    momentum: float
+    decay: float
+    schedule: Schedule
+    augmentation: Augmentation
+    frozen_layer: int | None
+    """The last layer with `stopbackward=1`."""
+
+
+def read_recipe(cfg: Cfg) -> Recipe:
+    net = cfg.net
+    written, subdivisions = net.integer("batch", 1, low=1), net.integer("subdivisions", 1, low=1)
+    batch = written // subdivisions * subdivisions
+    if subdivisions > written:
+        cause = f"subdivisions={subdivisions} is above batch={written}"
+        raise net.error("subdivisions", cause, "Make it a divisor of batch")
+    if batch == 1:
+        remedy = "Set the batch and subdivisions that you train with, such as 64 and 16"
+        raise net.error("batch", "batch=1 is for testing, and Darknet refuses to train with it", remedy)
+    if batch != written:
+        net.warn(
+            "batch", f"subdivisions does not divide batch={written}; as in Darknet, the batch is {batch}"
+        )
+    frozen = [index for index, layer in enumerate(cfg.layers) if layer.integer("stopbackward", 0) == 1]
+    if frozen and all(layer.kind != "convolutional" for layer in cfg.layers[frozen[-1] + 1 :]):
+        cause = "stopbackward=1 here leaves nothing to train"
+        raise cfg.layers[frozen[-1]].error("stopbackward", cause, "Move it to an earlier layer")
+    return Recipe(
+        batch=batch,
+        subdivisions=subdivisions,
+        learning_rate=net.number("learning_rate", 0.001, low=1e-12),
+        momentum=net.number("momentum", 0.9, high=1),
+        decay=net.number("decay", 0.0001),
+        schedule=read_schedule(cfg, batch),
+        augmentation=_read_augmentation(cfg),
+        frozen_layer=frozen[-1] if frozen else None,
+    )
+
+
+def _read_augmentation(cfg: Cfg) -> Augmentation:
+    net = cfg.net
+    # Darknet takes these from the last [yolo] alone.
+    head = [layer for layer in cfg.layers if layer.kind == "yolo"][-1]
+    random = head.number("random", 0, high=8)
+    if 0 < random < 1:
+        raise head.error("random", f"random={random:g} is out of range", "Use 0, 1 or a factor above 1")
+    augmentation = Augmentation(
+        jitter=head.number("jitter", 0.2, high=1),
+        resize=head.number("resize", 1, low=0.1, high=10),
+        flip=net.flag("flip", default=True),
+        hue=net.number("hue", 0, high=1),
+        saturation=net.number("saturation", 1, low=0.01),
+        exposure=net.number("exposure", 1, low=0.01),
+        mosaic=net.flag("mosaic"),
+        mosaic_bound=net.flag("mosaic_bound"),
+        letter_box=net.flag("letter_box"),
+        max_boxes=head.integer("max", 200, low=1),
+        random=1.4 if random == 1 else random,
+        resize_step=net.integer("resize_step", 32, low=1),
+    )
+    if augmentation.mosaic and augmentation.letter_box:
+        net.warn("mosaic", "trials apply both mosaic and letter_box, but current Darknet refuses the pair")
+    return augmentation

@@ -1,0 +1,1 @@
+"""Datasets, and the stream of augmented images that is drawn from them."""

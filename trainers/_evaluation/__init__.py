@@ -1,0 +1,1 @@
+"""From a network and validation images to mAP."""

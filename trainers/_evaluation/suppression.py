@@ -1,0 +1,37 @@
+"""Darknet's non-maximum suppression, for many images at once."""
+
+import torch
+from torch import Tensor
+
+from trainers._darknet.layers import Head
+from trainers._network.boxes import centre_distance, iou
+
+_OVERLAP = 0.45
+_MOST_DETECTIONS = 300
+_STEPS_PER_CHECK = 10
+
+
+def suppress(candidates: Tensor, head: Head) -> list[Tensor]:
+    """Keeps the likeliest of the boxes of a class that overlap.
+
+    `candidates` is images × slots × 6 (box, score, class), with a score of 0 in unused slots.
+    Returns each image's rows on the CPU, likeliest first. All images take one greedy step together.
+    """
+    boxes, scores, classes = candidates[..., :4], candidates[..., 4].clone(), candidates[..., 5]
+    images = torch.arange(len(candidates), device=candidates.device)
+    exponent = {"greedynms": 0.6, "diounms": head.beta_nms}.get(head.nms_kind)
+    picks, found = [], []
+    for step in range(_MOST_DETECTIONS):
+        score, slot = scores.max(dim=1)
+        pick = candidates[images, slot]
+        picks.append(pick)
+        found.append(score > 0)
+        if step % _STEPS_PER_CHECK == 0 and not found[-1].any():
+            break
+        overlap = iou(pick[:, None, :4], boxes)
+        if exponent is not None:
+            overlap -= centre_distance(pick[:, None, :4], boxes) ** exponent
+        scores.masked_fill_((overlap > _OVERLAP) & (classes == pick[:, 5:]), 0)
+        scores[images, slot] = 0
+    kept = zip(torch.stack(picks, dim=1).cpu(), torch.stack(found, dim=1).cpu(), strict=True)
+    return [rows[real] for rows, real in kept]

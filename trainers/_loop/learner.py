@@ -1,0 +1,156 @@
+"""One optimizer update: accumulate over subdivisions, synchronise once, step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from trainers._contract import Precision, Project, TrialSpec
+from trainers._darknet.architecture import Shape
+from trainers._data.stream import MicroBatch
+from trainers._loop.ranks import Group
+from trainers._network.loss import HeadLoss
+from trainers._network.network import Network, network_input
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Darknet's gradients are sums over all cells, and large. PyTorch's 65,536 would skip the first updates.
+_FIRST_LOSS_SCALE = 256.0
+
+
+def resolve_precision(asked: Precision, device: torch.device) -> str:
+    if asked != "auto":
+        return asked
+    if device.type != "cuda":
+        return "fp32"
+    major, _ = torch.cuda.get_device_capability(device)
+    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+
+
+class Learner:
+    """Darknet's SGD on the per-image mean loss: momentum, and weight decay on kernels only."""
+
+    def __init__(self, project: Project, spec: TrialSpec, group: Group) -> None:
+        self._spec, self._group = spec, group
+        device, recipe = group.device, project.recipe
+        self.images_seen = 0
+        self.learning_rate = 0.0
+        self.precision = resolve_precision(spec.precision, device)
+        self.network = Network(project.architecture, spec.seed)
+        if project.weights:
+            self.network.load(project.weights)
+        self.network.place(device)
+        self._losses = [HeadLoss(head, device) for head in project.architecture.heads]
+
+        # Layers before a `stopbackward=1` are fixed, statistics included. That layer itself still decays.
+        self._frozen_layer = -1 if recipe.frozen_layer is None else recipe.frozen_layer
+        self._blocks = [block for index, block in self.network.blocks.items() if index >= self._frozen_layer]
+        groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+        for block in self._blocks:
+            for parameter in block.parameters():
+                decay = recipe.decay if parameter is block.kernel else 0.0
+                groups[block.layer.lr_multiplier, decay].append(parameter)
+        self._parameters = [parameter for members in groups.values() for parameter in members]
+        self._gradients = _share_one_buffer(self._parameters)
+        self._optimizer = torch.optim.SGD(
+            [{"params": members, "multiplier": m, "weight_decay": d} for (m, d), members in groups.items()],
+            momentum=recipe.momentum,
+            fused=device.type == "cuda",
+        )
+        for parameter in self._parameters:
+            # Left to itself, the fused step keeps an uninitialised buffer if fp16 skips the first update.
+            self._optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        self._scaler = torch.amp.GradScaler(device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
+        self._average: list[Tensor] = []
+        self._loss_sum = torch.zeros((), device=device)
+        self._loss_updates = 0
+        self.train_mode()
+
+    @property
+    def norms(self) -> list[nn.BatchNorm2d]:
+        """The batch norms that training changes."""
+        return [block.norm for block in self._blocks if block.norm]
+
+    def train_mode(self) -> None:
+        self.network.train()
+        for index, block in self.network.blocks.items():
+            block.train(index >= self._frozen_layer)
+
+    def forward(self, batch: MicroBatch) -> list[Tensor]:
+        device = self._group.device
+        # Dropout then depends on the place in the stream, and not on the rank that got there.
+        self._group.seed(hash((self._spec.seed, batch.first)))
+        upcoming = self.images_seen + self._spec.layout.global_batch
+        stopped = [layer for layer, until in self._spec.schedule.thaws if upcoming < until]
+        with torch.autocast(device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
+            return self.network(network_input(batch.images, device), max([self._frozen_layer, *stopped]))
+
+    def update(self, batches: Iterable[MicroBatch]) -> None:
+        """Takes this rank's share of one update from `batches`. Does not wait for the device."""
+        spec = self._spec
+        self._gradients.zero_()
+        for batch in islice(batches, spec.layout.subdivisions):
+            self._accumulate(batch)
+        self._group.add_up(self._gradients)
+        self._loss_sum += self._gradients[-1]
+        self._loss_updates += 1
+        self.images_seen += spec.layout.global_batch
+        self.learning_rate = spec.schedule.learning_rate(spec.learning_rate, self.images_seen)
+        for members in self._optimizer.param_groups:
+            members["lr"] = self.learning_rate * members["multiplier"]
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._follow_average()
+
+    def take_loss(self) -> float:
+        """The mean since the last call, the same on all ranks: Σδ² per image, averaged over the heads."""
+        loss = self._loss_sum.item() / self._loss_updates
+        self._loss_sum.zero_()
+        self._loss_updates = 0
+        return loss
+
+    def is_finite(self) -> bool:
+        return bool(nn.utils.get_total_norm([p.detach() for p in self._parameters]).isfinite())
+
+    def _accumulate(self, batch: MicroBatch) -> None:
+        _, height, width, channels = batch.images.shape
+        truths = batch.truths.to(self._group.device, non_blocking=True)
+        outputs = self.forward(batch)
+        shape, global_batch = Shape(channels, height, width), self._spec.layout.global_batch
+        deltas = [loss.delta(z, truths, shape) for loss, z in zip(self._losses, outputs, strict=True)]
+        self._gradients[-1] += sum(delta.square().sum() for delta in deltas) / (len(deltas) * global_batch)
+        # The gradient of this with respect to z is −δ / global_batch.
+        surrogate = torch.stack([(z * delta).sum() for z, delta in zip(outputs, deltas, strict=True)]).sum()
+        surrogate = self._scaler.scale(surrogate / -global_batch)
+        if surrogate.requires_grad:
+            surrogate.backward()
+
+    @torch.no_grad()
+    def _follow_average(self) -> None:
+        schedule = self._spec.schedule
+        if schedule.ema_log_alpha is None or not schedule.images // 2 <= self.images_seen <= schedule.ema_end:
+            return
+        self._average = self._average or [parameter.clone() for parameter in self._parameters]
+        share = -math.expm1(schedule.ema_log_alpha * self._spec.layout.global_batch)
+        for average, parameter in zip(self._average, self._parameters, strict=True):
+            if self.images_seen == schedule.ema_end:
+                parameter.copy_(average)
+            else:
+                average.lerp_(parameter, share)
+
+
+def _share_one_buffer(parameters: list[nn.Parameter]) -> Tensor:
+    """Makes all gradients views of one tensor, so that one all-reduce moves them.
+
+    Its last element is spare, and carries the loss. Each view starts on a 16-byte boundary, which
+    lets CUDA kernels use vector loads.
+    """
+    sizes = [-(-parameter.numel() // 4) * 4 for parameter in parameters]
+    buffer = parameters[0].new_zeros(sum(sizes) + 1)
+    offset = 0
+    for parameter, size in zip(parameters, sizes, strict=True):
+        parameter.grad = buffer.as_strided(parameter.shape, parameter.stride(), offset)
+        offset += size
+    return buffer

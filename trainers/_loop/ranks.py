@@ -1,0 +1,76 @@
+"""One process's place among the ranks of a trial. NCCL and gloo run through the same calls."""
+
+import ipaddress
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+# Long enough for the first rank to score a large validation set while the others wait.
+_TIMEOUT = timedelta(minutes=15)
+
+
+class Rendezvous:
+    """Where ranks find each other. It listens on `host` alone, for as long as it is kept."""
+
+    def __init__(self, host: str) -> None:
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address: tuple[str, int] = (host, listener.getsockname()[1])
+        self._store = dist.TCPStore(
+            *self.address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    device: torch.device
+    backend: str
+
+    @classmethod
+    def join(
+        cls, address: tuple[str, int], rank: int, size: int, device: torch.device, backend: str | None = None
+    ) -> "Group":
+        """Blocks until all ranks have called it. Ranks that share one card must ask for gloo."""
+        backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+        if ipaddress.ip_address(address[0]).is_loopback:
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        store = dist.TCPStore(*address, timeout=_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        return cls(rank, size, device, backend)
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Replaces the tensor with its sum over the ranks."""
+        dist.all_reduce(tensor)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def seed(self, seed: int) -> None:
+        """Seeds this rank's device alone, which is far cheaper than `torch.manual_seed`."""
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)

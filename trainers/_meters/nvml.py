@@ -1,0 +1,89 @@
+"""Reads NVIDIA's management library. Cards are matched by UUID, since NVML and CUDA number them differently."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from trainers._contract import GpuSample
+
+_SHORTEST_INTERVAL_S = 0.5
+# The interval is this share of the time so far, so that a trial of days leaves thousands of samples.
+_INTERVAL_SHARE = 0.002
+
+
+def installed_gpus() -> list[str]:
+    """The UUIDs of this machine's cards, in the order of `nvidia-smi`. Empty without a driver."""
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    except pynvml.NVMLError:
+        return []
+
+
+class GpuMonitor:
+    """Samples one card in the background until it is closed. Without a card, it reports nothing."""
+
+    def __init__(self, uuid: str | None, rank: int) -> None:
+        self.images_seen = 0
+        """Kept up by the training loop, to place samples on the images axis."""
+        self.driver_version: str | None = None
+        self._rank = rank
+        self._handle = None
+        if uuid in installed_gpus():
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            self.driver_version = pynvml.nvmlSystemGetDriverVersion()
+        self._samples: list[GpuSample] = []
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._first_energy_j = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption, 1000)
+        self._thread = threading.Thread(target=self._watch, name="nvml", daemon=True)
+
+    def start(self) -> None:
+        if self._handle is not None:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def energy_j(self) -> float | None:
+        """Since the monitor was made. Cards before Volta have no counter."""
+        now = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption, 1000)
+        return None if now is None or self._first_energy_j is None else now - self._first_energy_j
+
+    def drain(self) -> list[GpuSample]:
+        with self._lock:
+            samples, self._samples = self._samples, []
+        return samples
+
+    def _watch(self) -> None:
+        started = time.monotonic()
+        while not self._closed.wait(
+            max(_SHORTEST_INTERVAL_S, (time.monotonic() - started) * _INTERVAL_SHARE)
+        ):
+            sample = GpuSample(
+                rank=self._rank,
+                unix_time=time.time(),
+                images_seen=self.images_seen,
+                utilization_percent=self._read(
+                    lambda card: pynvml.nvmlDeviceGetUtilizationRates(card).gpu, 1
+                ),
+                memory_mib=self._read(lambda card: pynvml.nvmlDeviceGetMemoryInfo(card).used, 2**20),
+                power_w=self._read(pynvml.nvmlDeviceGetPowerUsage, 1000),
+                energy_j=self.energy_j(),
+            )
+            with self._lock:
+                self._samples.append(sample)
+
+    def _read(self, query: Callable[[Any], int], per_unit: int) -> float | None:
+        if self._handle is None:
+            return None
+        try:
+            return query(self._handle) / per_unit
+        except pynvml.NVMLError:
+            return None

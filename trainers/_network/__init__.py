@@ -1,0 +1,1 @@
+"""The network that a cfg describes, and its loss."""

@@ -1,0 +1,43 @@
+"""Turns the input of a [yolo] layer into boxes and probabilities."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainers._darknet.architecture import Shape
+from trainers._darknet.layers import Head
+
+
+class Predictions(NamedTuple):
+    """Each is images × positions × ..., where positions run over rows, then columns, then anchors."""
+
+    offsets: Tensor
+    """Centre x and y within the cell, and the raw width and height."""
+    boxes: Tensor
+    """As fractions of the input."""
+    objectness: Tensor
+    classes: Tensor
+
+
+class Decoder:
+    """Holds a head's constants on the device, so that decoding copies nothing from the host."""
+
+    def __init__(self, head: Head, device: torch.device) -> None:
+        self.head = head
+        self.anchors = torch.tensor([head.anchors[index] for index in head.mask], device=device)
+
+    def __call__(self, z: Tensor, shape: Shape) -> Predictions:
+        head = self.head
+        count, _, rows, columns = z.shape
+        z = z.permute(0, 2, 3, 1).reshape(count, rows, columns, len(head.mask), 5 + head.classes)
+        squashed = z if head.new_coords else z.sigmoid()
+        centre = head.scale_x_y * squashed[..., :2] - (head.scale_x_y - 1) / 2
+        size = (4 * z[..., 2:4].square() if head.new_coords else z[..., 2:4].exp()) * self.anchors
+        x = (torch.arange(columns, device=z.device)[:, None] + centre[..., 0]) / columns
+        y = (torch.arange(rows, device=z.device)[:, None, None] + centre[..., 1]) / rows
+        boxes = torch.stack([x, y, size[..., 0] / shape.width, size[..., 1] / shape.height], dim=-1)
+        offsets = torch.cat([centre, z[..., 2:4]], dim=-1)
+        return Predictions(
+            *(part.flatten(1, 3) for part in (offsets, boxes, squashed[..., 4], squashed[..., 5:]))
+        )

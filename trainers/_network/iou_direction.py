@@ -1,0 +1,54 @@
+"""The direction in which Darknet's IoU losses push a box.
+
+It is not the gradient of any IoU, so autograd would give another size and direction, and a learning
+rate would no longer mean the same. Each departure from the true derivative is marked below.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trainers._network.boxes import area, corners
+
+
+def iou_direction(predicted: Tensor, truth: Tensor, kind: str) -> Tensor:
+    """For centre x, centre y, width and height. Below, the last axis is always x and y."""
+    (low, high), (true_low, true_high) = corners(predicted), corners(truth)
+    size, true_size = high - low, true_high - true_low
+    # Departure: the overlap is not clamped at 0.
+    overlap = torch.minimum(high, true_high) - torch.maximum(low, true_low)
+    hull = torch.maximum(high, true_high) - torch.minimum(low, true_low)
+    shared, hull_area = area(overlap)[..., None], area(hull)[..., None]
+    union = (area(size) + area(true_size))[..., None] - shared
+    counts = union > 0 if kind == "iou" else (union > 0) & (overlap > 0).all(-1, keepdim=True)
+
+    def outward(inside: Tensor, outside: Tensor) -> Tensor:
+        """The derivative for moving one edge away from the centre."""
+        d_shared = inside * overlap.flip(-1)
+        d_union = size.flip(-1) - d_shared
+        push = torch.where(counts, (union * d_shared - shared * d_union) / union.square(), 0)
+        if kind == "giou":
+            push = push + (hull_area * d_union - union * outside * hull.flip(-1)) / hull_area.square()
+        return push
+
+    low_outside, high_outside = (low < true_low).float(), (high > true_high).float()
+    low_push, high_push = outward(low > true_low, low_outside), outward(high < true_high, high_outside)
+    # Departure: the size term is twice the derivative.
+    centre_push, size_push = high_push - low_push, high_push + low_push
+
+    if kind in ("diou", "ciou"):
+        offset = truth[..., :2] - predicted[..., :2]
+        diagonal = hull.square().sum(-1, keepdim=True)
+        stretch = hull * offset.square().sum(-1, keepdim=True) / diagonal.square()
+        # Departure: the second term has the opposite sign.
+        centre_push = centre_push + 2 * offset / diagonal - 2 * stretch * (high_outside - low_outside)
+        size_push = size_push + stretch * (high_outside + low_outside)
+    if kind == "ciou":
+        width, height = predicted[..., 2:3], predicted[..., 3:4]
+        turn = torch.atan(truth[..., 2:3] / truth[..., 3:4]) - torch.atan(width / height)
+        mismatch = 4 / math.pi**2 * turn.square()
+        weight = mismatch / (1 - shared / union + mismatch + 1e-6)
+        # Departure: there is no division by width² + height².
+        size_push = size_push + weight * 8 / math.pi**2 * turn * torch.cat([height, -width], dim=-1)
+    return torch.cat([centre_push, size_push], dim=-1)

@@ -1,0 +1,108 @@
+"""Darknet's [yolo] deltas for a whole micro-batch.
+
+Darknet differentiates no loss: it writes a tensor δ and back-propagates −δ. We compute the same δ.
+Shapes depend only on the input's, and nothing is read back or copied from the host, so the
+computation can be captured in a CUDA graph.
+"""
+
+import torch
+from torch import Tensor
+
+from trainers._darknet.architecture import Shape
+from trainers._darknet.layers import Head
+from trainers._network.boxes import area, iou
+from trainers._network.decoder import Decoder, Predictions
+from trainers._network.iou_direction import iou_direction
+
+# A prediction escapes the background penalty only if one of its classes is likelier than this.
+_CONFIDENT = 0.25
+
+
+class HeadLoss:
+    def __init__(self, head: Head, device: torch.device) -> None:
+        self._head = head
+        self._decoder = Decoder(head, device)
+        self._all_anchors = torch.tensor(head.anchors, device=device)
+        self._mask = torch.tensor(head.mask, device=device)
+
+    @torch.no_grad()
+    def delta(self, z: Tensor, truths: Tensor, shape: Shape) -> Tensor:
+        """δ in the shape of `z`, not divided by anything. `truths` is as in `MicroBatch`."""
+        head = self._head
+        count, _, rows, columns = z.shape
+        predictions = self._decoder(z, shape)
+        boxes = truths[..., 1:]
+
+        # Every pair of a truth and one of this head's anchors is a candidate: images × slots × anchors.
+        pixels = torch.stack([boxes[..., 2] * shape.width, boxes[..., 3] * shape.height], dim=-1)
+        chosen = self._assign(pixels)
+        cell = torch.stack([boxes[..., 0] * columns, boxes[..., 1] * rows], dim=-1)
+        column, row = cell[..., 0].long().clamp(max=columns - 1), cell[..., 1].long().clamp(max=rows - 1)
+        anchors = len(head.mask)
+        position = ((row * columns + column) * anchors)[..., None] + torch.arange(anchors, device=z.device)
+        positions, votes = position.flatten(1), chosen.flatten(1).float()
+        spread = positions[..., None].expand(-1, -1, 4)
+
+        def at_candidates(values: Tensor) -> Tensor:
+            return values.gather(1, spread).view(*position.shape, 4)
+
+        offsets = at_candidates(predictions.offsets)
+        if head.iou_loss == "mse":
+            push = self._squared_error_push(offsets, boxes, cell - torch.stack([column, row], dim=-1), pixels)
+        else:
+            push = self._iou_push(offsets, at_candidates(predictions.boxes), boxes)
+        push = torch.where(chosen[..., None], push, 0).flatten(1, 2)
+        box_delta = torch.zeros_like(predictions.boxes).scatter_add_(1, spread, push)
+
+        positive = torch.zeros_like(predictions.objectness).scatter_add_(1, positions, votes) > 0
+        object_delta = self._objectness_delta(predictions, boxes, positive)
+
+        # Truths that collide on one position all stay positive there.
+        labels = (position * head.classes + truths[..., :1].long()).flatten(1)
+        hits = z.new_zeros(count, positive.shape[1] * head.classes).scatter_add_(1, labels, votes)
+        target = hits.clamp_(max=1).view(count, -1, head.classes)
+        target = target.mul_(1 - head.label_smooth_eps).add_(head.label_smooth_eps / 2)
+        class_delta = torch.where(positive[..., None], target.sub_(predictions.classes), 0)
+
+        if head.iou_thresh < 1:
+            rising = (class_delta > 0).sum(-1).clamp(min=1)
+            box_delta = box_delta / torch.where(object_delta != 0, rising, 1)[..., None]
+        delta = torch.cat([box_delta, object_delta[..., None], class_delta], dim=-1)
+        return delta.mul_(head.delta_normalizer).view(count, rows, columns, -1).permute(0, 3, 1, 2)
+
+    def _assign(self, pixels: Tensor) -> Tensor:
+        """Which candidates are positives: the best anchor of all heads, and those above `iou_thresh`."""
+        shared = area(torch.minimum(pixels[..., None, :], self._all_anchors))
+        fit = shared / (area(pixels)[..., None] + area(self._all_anchors) - shared)
+        chosen = fit.argmax(-1, keepdim=True) == self._mask
+        if self._head.iou_thresh < 1:
+            chosen |= fit.index_select(-1, self._mask) > self._head.iou_thresh
+        return chosen & (pixels[..., :1] > 0)
+
+    def _squared_error_push(
+        self, offsets: Tensor, boxes: Tensor, within_cell: Tensor, pixels: Tensor
+    ) -> Tensor:
+        ratio = pixels[..., None, :] / self._decoder.anchors
+        size = (ratio / 4).sqrt() if self._head.new_coords else ratio.log()
+        target = torch.cat([within_cell[..., None, :].expand_as(size), size], dim=-1)
+        return self._head.iou_normalizer * (2 - area(boxes[..., 2:]))[..., None, None] * (target - offsets)
+
+    def _iou_push(self, offsets: Tensor, predicted: Tensor, boxes: Tensor) -> Tensor:
+        head = self._head
+        # Darknet stands in a side of 1 for one that has shrunk to nothing.
+        sides = predicted[..., 2:]
+        predicted = torch.cat([predicted[..., :2], torch.where(sides == 0, 1, sides)], dim=-1)
+        push = iou_direction(predicted, boxes[..., None, :], head.iou_loss)
+        if not head.new_coords:
+            push[..., 2:] *= offsets[..., 2:].exp()
+        return (push * head.iou_normalizer).nan_to_num(0, 0, 0).clamp(-head.max_delta, head.max_delta)
+
+    def _objectness_delta(self, predictions: Predictions, boxes: Tensor, positive: Tensor) -> Tensor:
+        head = self._head
+        objectness = predictions.objectness
+        best = iou(predictions.boxes[:, None].contiguous(), boxes[:, :, None]).amax(1)
+        matched = (best > head.ignore_thresh) & (predictions.classes.amax(-1) > _CONFIDENT)
+        delta = torch.where(matched, best - objectness if head.objectness_smooth else 0, -objectness)
+        if head.objectness_smooth:
+            positive = positive & (delta == 0)
+        return head.obj_normalizer * torch.where(positive, 1 - objectness, delta)

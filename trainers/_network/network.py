@@ -1,0 +1,149 @@
+"""A cfg's layers as a PyTorch module."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainers._darknet.architecture import Architecture
+from trainers._darknet.layers import Convolution, Dropout, Head, MaxPool, Route, Shortcut, Upsample
+from trainers._darknet.weights import Weights
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "linear": lambda x: x,
+    "leaky": partial(functional.leaky_relu, negative_slope=0.1, inplace=True),
+    "mish": functional.mish,
+    "swish": functional.silu,
+    "logistic": torch.sigmoid,
+    "relu": partial(functional.relu, inplace=True),
+    "relu6": functional.relu6,
+    "tanh": torch.tanh,
+}
+
+
+class ConvBlock(nn.Module):
+    def __init__(self, layer: Convolution, generator: torch.Generator) -> None:
+        super().__init__()
+        self.layer = layer
+        limit = math.sqrt(2 / math.prod(layer.kernel_shape[1:]))
+        self.kernel = nn.Parameter(
+            torch.empty(layer.kernel_shape).uniform_(-limit, limit, generator=generator)
+        )
+        self.bias = None if layer.batch_normalize else nn.Parameter(torch.zeros(layer.filters))
+        self.norm = nn.BatchNorm2d(layer.filters, eps=1e-5, momentum=0.01) if layer.batch_normalize else None
+        if self.norm:
+            self.norm.num_batches_tracked = None  # Nothing reads it, and it costs a kernel per pass.
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.layer
+        padding = layer.padding * layer.dilation
+        x = functional.conv2d(x, self.kernel, self.bias, layer.stride, padding, layer.dilation, layer.groups)
+        return self.norm(x) if self.norm else x
+
+    def stored(self) -> tuple[Tensor, ...]:
+        """Its tensors in the order of a `.weights` file."""
+        norm = self.norm
+        leading = (norm.bias, norm.weight, norm.running_mean, norm.running_var) if norm else (self.bias,)
+        return (*(tensor for tensor in leading if tensor is not None), self.kernel)
+
+
+class Network(nn.Module):
+    """Maps images in 0..1 to the input of each [yolo] layer, in fp32."""
+
+    def __init__(self, architecture: Architecture, seed: int = 0) -> None:
+        super().__init__()
+        self.architecture = architecture
+        layers = architecture.layers
+        generator = torch.Generator().manual_seed(seed)
+        self.blocks = {
+            index: ConvBlock(layer, generator)
+            for index, layer in enumerate(layers)
+            if isinstance(layer, Convolution)
+        }
+        self._registered = nn.ModuleList(self.blocks.values())
+        self._reused = {
+            source for layer in layers if isinstance(layer, Route | Shortcut) for source in layer.sources
+        }
+        self._head_inputs = {index - 1 for index, layer in enumerate(layers) if isinstance(layer, Head)}
+
+    def forward(self, x: Tensor, no_gradient_through: int = -1) -> list[Tensor]:
+        """Layers up to and including `no_gradient_through` get no gradient."""
+        kept: dict[int, Tensor] = {}
+        outputs = []
+        for index, layer in enumerate(self.architecture.layers):
+            match layer:
+                case Convolution():
+                    x = self.blocks[index](x)
+                    # In bf16 a head's own sigmoid would round to 1 from 0.998 on, and lose its gradient.
+                    x = _ACTIVATIONS[layer.activation](x.float() if index in self._head_inputs else x)
+                case MaxPool():
+                    x = _max_pool(x, layer)
+                case Route():
+                    parts = [kept[source] for source in layer.sources]
+                    if layer.groups > 1:
+                        parts = [part.chunk(layer.groups, dim=1)[layer.group_id] for part in parts]
+                    x = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+                case Shortcut():
+                    for source in layer.sources:
+                        x = x + _with_channels(kept[source], x.shape[1])
+                    x = _ACTIVATIONS[layer.activation](x)
+                case Upsample():
+                    x = _upsample(x, layer)
+                case Dropout():
+                    x = functional.dropout(x, layer.probability, self.training)
+                    if index - 1 in kept:  # Darknet drops in place, so later readers see it too.
+                        kept[index - 1] = x
+                case Head():
+                    outputs.append(x.float())
+            if index <= no_gradient_through:
+                x = x.detach()
+            if index in self._reused:
+                kept[index] = x
+        return outputs
+
+    def place(self, device: torch.device) -> "Network":
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        for index, arrays in weights.layers.items():
+            for tensor, array in zip(self.blocks[index].stored(), arrays, strict=True):
+                tensor.copy_(torch.tensor(array))
+
+    def weights(self, seen: int) -> Weights:
+        layers = {
+            index: tuple(tensor.detach().cpu().numpy().copy() for tensor in block.stored())
+            for index, block in self.blocks.items()
+        }
+        return Weights(layers, seen)
+
+
+def network_input(images: Tensor, device: torch.device) -> Tensor:
+    """From images × height × width × channels in bytes, which is already channels-last."""
+    return images.to(device, non_blocking=True).permute(0, 3, 1, 2) / 255
+
+
+def _max_pool(x: Tensor, layer: MaxPool) -> Tensor:
+    near = layer.padding // 2
+    symmetric = all(
+        (side + 2 * near - layer.size) // layer.stride + 1 == layer.output_size(side) for side in x.shape[2:]
+    )
+    if symmetric and near <= layer.size // 2:
+        return functional.max_pool2d(x, layer.size, layer.stride, near)
+    padded = functional.pad(x, (near, layer.padding - near) * 2, value=-math.inf)
+    return functional.max_pool2d(padded, layer.size, layer.stride)
+
+
+def _upsample(x: Tensor, layer: Upsample) -> Tensor:
+    # Autocast would widen it to fp32, and with it the route that follows.
+    with torch.autocast(x.device.type, enabled=False):
+        x = functional.interpolate(x, scale_factor=layer.stride, mode="nearest")
+    return x if layer.scale == 1 else x * layer.scale
+
+
+def _with_channels(x: Tensor, channels: int) -> Tensor:
+    """Cut, or padded with zeros."""
+    return x if x.shape[1] == channels else functional.pad(x, (0, 0, 0, 0, 0, channels - x.shape[1]))

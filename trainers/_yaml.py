@@ -1,0 +1,73 @@
+"""YAML mappings that remember the line of each key, for error messages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainers._errors import InputError, bad_input
+from trainers._files import read_text
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    path: Path
+    data: dict[Any, Any]
+    root: yaml.Node
+
+    def node(self, *keys: str | int) -> yaml.Node | None:
+        return _descend(self.root, keys)[0]
+
+    def line(self, *keys: str | int) -> int | None:
+        """The line of the deepest of `keys` that the file has."""
+        return _descend(self.root, keys)[1]
+
+    def error(self, keys: Sequence[str | int], cause: str, remedy: str) -> InputError:
+        return bad_input(self.path, self.line(*keys), cause, remedy)
+
+
+def read_yaml(path: Path) -> YamlFile:
+    text = read_text(path)
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        data = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        remedy = "Indent with spaces, and put text with special characters in single quotes"
+        raise bad_input(path, mark and mark.line + 1, f"is not valid YAML: {cause}", remedy) from error
+    if not isinstance(data, dict):
+        raise bad_input(path, None, "holds no keys", "Write one 'key: value' per line")
+    _refuse_repeated_keys(path, root, set())
+    return YamlFile(path, data, root)
+
+
+def _descend(node: yaml.Node, keys: Sequence[str | int]) -> tuple[yaml.Node | None, int | None]:
+    line = None
+    for key in keys:
+        if isinstance(node, yaml.MappingNode):
+            found = [(name, value) for name, value in node.value if name.value == str(key)]
+        elif isinstance(node, yaml.SequenceNode):
+            found = [(item, item) for index, item in enumerate(node.value) if index == key]
+        else:
+            found = []
+        if not found:
+            return None, line
+        line, node = found[0][0].start_mark.line + 1, found[0][1]
+    return node, line
+
+
+def _refuse_repeated_keys(path: Path, node: yaml.Node, visited: set[int]) -> None:
+    """PyYAML would keep the last one without a word."""
+    if not isinstance(node, yaml.MappingNode) or id(node) in visited:
+        return
+    visited.add(id(node))
+    lines: dict[str, int] = {}
+    for key, value in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in lines:
+            raise bad_input(path, line, f"'{name}' is already set on line {lines[name]}", "Keep one of them")
+        lines[name] = line
+        _refuse_repeated_keys(path, value, visited)
