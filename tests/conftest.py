@@ -4,7 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support import CPU
 from trainers._data.demo import demo_dataset
+from trainers._loop.ranks import Group
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -29,3 +31,17 @@ def demo_data(tmp_path_factory):
 @pytest.fixture
 def exact_fp32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """Makes this process the only rank of a group on a given device."""
+    groups = []
+
+    def join(device=CPU):
+        groups.append(Group.join(tmp_path / "rendezvous", 0, 1, device))
+        return groups[0]
+
+    yield join
+    for group in groups:
+        group.leave()

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from trainers._contract import Layout, TrialSpec
 from trainers._darknet.cfg import parse_cfg
+from trainers._data.demo import demo_dataset
+from trainers._project import read_project
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("YOLOSWEEP_TEST_DATA", ROOT.parent / "shared" / "data")).absolute()
@@ -36,3 +39,14 @@ def demo_text(net="", head="", **values):
 
 def demo_cfg(net="", head="", **values):
     return parse_cfg(demo_text(net, head, **values), Path("net.cfg"))
+
+
+def demo_project(net="", head="", **values):
+    return read_project(demo_cfg(net, head, **values), demo_dataset(), None)
+
+
+def spec_of(project, layout, updates, learning_rate=0.004, **options):
+    """A trial of `updates` updates, on the project's schedule shortened to that."""
+    layout = Layout(*layout)
+    schedule = project.recipe.schedule.resized(updates * layout.global_batch).snapped(layout.global_batch)
+    return TrialSpec(layout=layout, learning_rate=learning_rate, schedule=schedule, **options)

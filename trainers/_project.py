@@ -20,7 +20,7 @@ def read_project(cfg: Cfg, data: Path, weights: Path | None) -> Project:
     _check_random_sizes(cfg, architecture, recipe)
     dataset = read_dataset(data)
     check_classes(cfg, architecture, dataset)
-    return Project(architecture, recipe, dataset, weights and read_weights(weights, architecture))
+    return Project(architecture, recipe, dataset, read_weights(weights, architecture) if weights else None)
 
 
 def check_classes(cfg: Cfg, architecture: Architecture, dataset: Dataset) -> None:

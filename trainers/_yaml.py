@@ -38,7 +38,7 @@ def read_yaml(path: Path) -> YamlFile:
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]
         remedy = "Indent with spaces, and put text with special characters in single quotes"
         raise bad_input(path, mark and mark.line + 1, f"is not valid YAML: {cause}", remedy) from error
-    if not isinstance(data, dict):
+    if root is None or not isinstance(data, dict):
         raise bad_input(path, None, "holds no keys", "Write one 'key: value' per line")
     _refuse_repeated_keys(path, root, set())
     return YamlFile(path, data, root)

@@ -147,9 +147,7 @@ def _route(section: Section, _: Shape, shapes: Sequence[Shape]) -> tuple[Layer, 
     _check_same_size(section, "layers", inputs)
     if layer.group_id >= layer.groups or any(shape.channels % layer.groups for shape in inputs):
         cause = f"cannot take group {layer.group_id} of {layer.groups} from this layer's inputs"
-        raise section.error(
-            "groups", cause, "Make groups divide their channels, and group_id smaller than it"
-        )
+        raise section.error("groups", cause, "Make groups divide their channels, and group_id smaller than it")
     return layer, inputs[0]._replace(channels=sum(shape.channels // layer.groups for shape in inputs))
 
 
@@ -199,9 +197,7 @@ def _head(section: Section, source: Shape, _: Sequence[Shape]) -> tuple[Layer, S
     )
     needed = len(mask) * (5 + head.classes)
     if source.channels != needed:
-        cause = (
-            f"{len(mask)} anchors and {head.classes} classes need {needed} channels, not {source.channels}"
-        )
+        cause = f"{len(mask)} anchors and {head.classes} classes need {needed} channels, not {source.channels}"
         raise section.error("classes", cause, f"Set filters={needed} in the [convolutional] above")
     return head, source
 

@@ -1,5 +1,7 @@
 """Accounts for the cfg keys that no reader asked for, so that none is dropped in silence."""
 
+from collections.abc import Iterator
+
 from trainers._darknet.cfg import Cfg, Section
 from trainers._errors import suggestion
 
@@ -16,9 +18,9 @@ _INERT = {
     "maxpool": {"pad"},
 }
 
-# These make another network or optimizer, so every number from a trial would be wrong.
+# These make another network, so every number from a trial would be wrong.
 _REFUSED = {
-    *("adam", "antialiasing", "share_index", "binary", "xnor", "bin_output", "coordconv", "flipped"),
+    *("antialiasing", "share_index", "binary", "xnor", "bin_output", "coordconv", "flipped"),
     *("sway", "rotate", "stretch", "stretch_sway", "stride_x", "stride_y", "maxpool_depth", "weights_type"),
     *("maxpool_zero_nonmax", "cbn", "embedding_layer", "map", "time_steps", "dontload", "dontloadscales"),
 }
@@ -55,27 +57,34 @@ _OFF = {
 }
 
 
+def refuse_other_networks(cfg: Cfg) -> None:
+    """Raises for a key that changes what the network computes, and that we cannot follow."""
+    for section, key, value in _unapplied(cfg):
+        if key in _REFUSED:
+            raise section.error(key, f"{key}={value} is not supported", "Use a network that does not need it")
+
+
 def audit_keys(cfg: Cfg) -> None:
     """Call after all readers. Raises or warns for each key that is set and not applied."""
+    refuse_other_networks(cfg)
+    if cfg.net.flag("adam"):
+        raise cfg.net.error("adam", "adam=1 is not supported", "Scale a recipe that trains with SGD")
     reported: set[tuple[str, str]] = set()
+    for section, key, value in _unapplied(cfg):
+        if (section.kind, key) in reported:
+            continue
+        reported.add((section.kind, key))
+        if key in _SKIPPED:
+            section.warn(key, f"{key}={value} is not applied: Darknet trains with it, trials do not")
+        else:
+            section.warn(key, f"{key} has no effect in this [{section.kind}]{suggestion(key, section.asked)}")
+
+
+def _unapplied(cfg: Cfg) -> Iterator[tuple[Section, str, str]]:
     for section in (cfg.net, *cfg.layers):
         for key, entry in section.entries.items():
-            if key in section.asked or key in _INERT.get(section.kind, ()) or _is_off(section, key):
-                continue
-            if key in _REFUSED:
-                remedy = "Remove it, or scale a recipe that does not need it"
-                raise section.error(key, f"{key}={entry.value} is not supported", remedy)
-            if (section.kind, key) in reported:
-                continue
-            reported.add((section.kind, key))
-            if key in _SKIPPED:
-                section.warn(
-                    key, f"{key}={entry.value} is not applied: Darknet trains with it, trials do not"
-                )
-            else:
-                section.warn(
-                    key, f"{key} has no effect in this [{section.kind}]{suggestion(key, section.asked)}"
-                )
+            if not (key in section.asked or key in _INERT.get(section.kind, ()) or _is_off(section, key)):
+                yield section, key, entry.value
 
 
 def _is_off(section: Section, key: str) -> bool:

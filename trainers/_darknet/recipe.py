@@ -59,9 +59,7 @@ def read_recipe(cfg: Cfg) -> Recipe:
         remedy = "Set the batch and subdivisions that you train with, such as 64 and 16"
         raise net.error("batch", "batch=1 is for testing, and Darknet refuses to train with it", remedy)
     if batch != written:
-        net.warn(
-            "batch", f"subdivisions does not divide batch={written}; as in Darknet, the batch is {batch}"
-        )
+        net.warn("batch", f"subdivisions does not divide batch={written}; as in Darknet, the batch is {batch}")
     frozen = [index for index, layer in enumerate(cfg.layers) if layer.integer("stopbackward", 0) == 1]
     if frozen and all(layer.kind != "convolutional" for layer in cfg.layers[frozen[-1] + 1 :]):
         cause = "stopbackward=1 here leaves nothing to train"

@@ -108,9 +108,7 @@ def read_schedule(cfg: Cfg, batch: int) -> Schedule:
             milestones, scales = net.integers("steps"), net.numbers("scales")
             if len(scales) != len(milestones) or min(scales) < 0:
                 cause = f"steps has {len(milestones)} entries, and scales={net.word('scales')}"
-                raise net.error(
-                    "scales", cause, "Give each step one scale of 0 or more, with a decimal point"
-                )
+                raise net.error("scales", cause, "Give each step one scale of 0 or more, with a decimal point")
         case "step":
             milestones, scales = (net.integer("step", 1, low=1),), (net.number("scale", 1, high=1),)
         case "exp":

@@ -38,7 +38,7 @@ def read_weights(path: Path, architecture: Architecture, *, whole: bool = False)
         raise bad_input(path, None, "is not a Darknet .weights file", remedy)
     header = struct.Struct(_header_format(major, minor))
     offset = header.size
-    layers = {}
+    layers: dict[int, tuple[NDArray[np.float32], ...]] = {}
     for index, layer in enumerate(architecture.layers):
         if not isinstance(layer, Convolution):
             continue

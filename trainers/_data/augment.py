@@ -90,9 +90,7 @@ def _draw_view(
     if tile and rng.random() < 0.5:
         # Slide the crop into the source's corner that lies opposite the one on show.
         across, down = crop.left + crop.right, crop.top + crop.bottom
-        crop = Crop(
-            *((across, 0) if tile[0] != flip else (0, across)), *((down, 0) if tile[1] else (0, down))
-        )
+        crop = Crop(*((across, 0) if tile[0] != flip else (0, across)), *((down, 0) if tile[1] else (0, down)))
     if not (_overlaps(crop.left, crop.right, width) and _overlaps(crop.top, crop.bottom, height)):
         crop = Crop(0, 0, 0, 0)
     image = _crop_and_resize(source, crop, shape)
@@ -103,9 +101,7 @@ def _draw_view(
         edges[:, [1, 3]] = 1 - edges[:, [3, 1]]
         left, right = right, left
     hue = rng.uniform(-settings.hue, settings.hue)
-    image = distort_colour(
-        image, hue, draw_factor(settings.saturation, rng), draw_factor(settings.exposure, rng)
-    )
+    image = distort_colour(image, hue, draw_factor(settings.saturation, rng), draw_factor(settings.exposure, rng))
     padding = (
         max(0, -left) * shape.width // width,
         max(0, -right) * shape.width // width,
@@ -125,9 +121,7 @@ def _crop_and_resize(source: Image, crop: Crop, shape: Shape) -> Image:
     inside: np.ndarray = source[top : height - bottom, left : width - right]
     if min(crop) < 0:
         left, right, top, bottom = (max(0, -move) for move in crop)
-        inside = cv2.copyMakeBorder(
-            inside, top, bottom, left, right, cv2.BORDER_CONSTANT, value=cv2.mean(source)
-        )
+        inside = cv2.copyMakeBorder(inside, top, bottom, left, right, cv2.BORDER_CONSTANT, value=cv2.mean(source))
     return with_channel_axis(cv2.resize(inside, (shape.width, shape.height), interpolation=cv2.INTER_LINEAR))
 
 
@@ -161,9 +155,7 @@ def _draw_mosaic(split: Split, settings: Augmentation, shape: Shape, rng: Genera
     return canvas, np.concatenate(kept)
 
 
-def _place_tile(
-    second: bool, cut: int, side: int, near_padding: int, far_padding: int
-) -> tuple[int, int, int]:
+def _place_tile(second: bool, cut: int, side: int, near_padding: int, far_padding: int) -> tuple[int, int, int]:
     """Along one axis: where a tile starts and ends, and how far its view moves.
 
     The first tile shows its view's far end and the second its near end, less the padding there.

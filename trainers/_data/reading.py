@@ -130,9 +130,7 @@ def _locate(written: str, roots: Sequence[Path], source: Path, line: int | None)
         if written and (is_file(place) or is_folder(place)):
             return place
     tried = ", ".join(dict.fromkeys(map(str, roots)))
-    remedy = (
-        "Correct the path" if written.startswith("/") else f"Make it absolute, or relative to one of: {tried}"
-    )
+    remedy = "Correct the path" if written.startswith("/") else f"Make it absolute, or relative to one of: {tried}"
     raise bad_input(source, line, f"'{written[:200]}' does not exist", remedy)
 
 

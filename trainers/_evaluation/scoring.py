@@ -16,12 +16,8 @@ _CANVAS = 1000.0
 def score(split: Split, detections: Sequence[np.ndarray], classes: int) -> Score:
     """`detections` holds each image's `Detections`, in the split's order."""
     assert len(detections) == len(split)
-    truths = [
-        (image, row[0], row[1:], 1) for image in range(len(split)) for row in split.boxes_of(image).tolist()
-    ]
-    found = [
-        (image, row[5], row[:4], row[4]) for image, rows in enumerate(detections) for row in rows.tolist()
-    ]
+    truths = [(image, row[0], row[1:], 1) for image in range(len(split)) for row in split.boxes_of(image).tolist()]
+    found = [(image, row[5], row[:4], row[4]) for image, rows in enumerate(detections) for row in rows.tolist()]
     evaluator = COCOeval_faster(
         _as_coco(truths, len(split), classes),
         _as_coco(found, len(split), classes),

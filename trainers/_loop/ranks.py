@@ -1,11 +1,11 @@
 """One process's place among the ranks of a trial. NCCL and gloo run through the same calls."""
 
-import ipaddress
 import os
 import socket
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +17,12 @@ T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=15)
 
 
-class Rendezvous:
-    """Where ranks find each other. It listens on `host` alone, for as long as it is kept."""
+Address = Path | tuple[str, int]
+"""Where ranks find each other: a file that does not exist yet if they share a machine, else a `Listener`."""
+
+
+class Listener:
+    """A meeting point for ranks on several machines. It listens on `host` alone, for as long as it is kept."""
 
     def __init__(self, host: str) -> None:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -36,18 +40,19 @@ class Group:
     backend: str
 
     @classmethod
-    def join(
-        cls, address: tuple[str, int], rank: int, size: int, device: torch.device, backend: str | None = None
-    ) -> "Group":
+    def join(cls, address: Address, rank: int, size: int, device: torch.device, backend: str | None = None) -> "Group":
         """Blocks until all ranks have called it. Ranks that share one card must ask for gloo."""
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-        if ipaddress.ip_address(address[0]).is_loopback:
+        store: dist.Store
+        if isinstance(address, Path):
+            store = dist.FileStore(str(address), size)
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+        else:
+            store = dist.TCPStore(*address, timeout=_TIMEOUT)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        store = dist.TCPStore(*address, timeout=_TIMEOUT)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         return cls(rank, size, device, backend)
 

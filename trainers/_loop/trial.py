@@ -27,6 +27,7 @@ from trainers._errors import OutOfMemory
 from trainers._loop.learner import Learner
 from trainers._loop.ranks import Group
 from trainers._loop.validation import calibrate, validate
+from trainers._meters.cuda import card_uuid
 from trainers._meters.memory import PeakMemory
 from trainers._meters.nvml import GpuMonitor
 from trainers._meters.speed import SpeedMeter
@@ -47,7 +48,7 @@ def train(project: Project, spec: TrialSpec, group: Group) -> Generator[Report, 
     on_gpu = group.device.type == "cuda"
     # A GPU rank keeps one core to feed the card. A CPU rank computes on all, and loads in between.
     torch.set_num_threads(1 if on_gpu else spec.cpus)
-    uuid = f"GPU-{torch.cuda.get_device_properties(group.device).uuid}" if on_gpu else None
+    uuid = card_uuid(group.device) if on_gpu else None
     try:
         with (
             closing(GpuMonitor(uuid, group.rank)) as monitor,
@@ -72,9 +73,7 @@ class _RankMeters:
 
 
 class _Trial:
-    def __init__(
-        self, project: Project, spec: TrialSpec, group: Group, stream: Stream, monitor: GpuMonitor
-    ) -> None:
+    def __init__(self, project: Project, spec: TrialSpec, group: Group, stream: Stream, monitor: GpuMonitor) -> None:
         self._project, self._spec, self._group = project, spec, group
         self._stream, self._monitor = stream, monitor
         self._memory = PeakMemory(group.device)
@@ -93,9 +92,7 @@ class _Trial:
             for progress in self._stretch(done, stop, steady=done >= start_up):
                 yield progress
                 if not (math.isfinite(progress.loss) and learner.is_finite()):
-                    yield Diverged(
-                        f"the loss or the weights were not finite at {progress.images_seen:,} images"
-                    )
+                    yield Diverged(f"the loss or the weights were not finite at {progress.images_seen:,} images")
                     return
             done = stop
             if stop in evaluations or stop == last:

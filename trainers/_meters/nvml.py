@@ -63,16 +63,12 @@ class GpuMonitor:
 
     def _watch(self) -> None:
         started = time.monotonic()
-        while not self._closed.wait(
-            max(_SHORTEST_INTERVAL_S, (time.monotonic() - started) * _INTERVAL_SHARE)
-        ):
+        while not self._closed.wait(max(_SHORTEST_INTERVAL_S, (time.monotonic() - started) * _INTERVAL_SHARE)):
             sample = GpuSample(
                 rank=self._rank,
                 unix_time=time.time(),
                 images_seen=self.images_seen,
-                utilization_percent=self._read(
-                    lambda card: pynvml.nvmlDeviceGetUtilizationRates(card).gpu, 1
-                ),
+                utilization_percent=self._read(lambda card: pynvml.nvmlDeviceGetUtilizationRates(card).gpu, 1),
                 memory_mib=self._read(lambda card: pynvml.nvmlDeviceGetMemoryInfo(card).used, 2**20),
                 power_w=self._read(pynvml.nvmlDeviceGetPowerUsage, 1000),
                 energy_j=self.energy_j(),

@@ -10,9 +10,7 @@ T = TypeVar("T")
 class SpeedMeter:
     """Counts only between `resume` and `mark`. The caller waits for the device before either."""
 
-    def __init__(
-        self, energy_j: Callable[[], float | None], clock: Callable[[], float] = time.perf_counter
-    ) -> None:
+    def __init__(self, energy_j: Callable[[], float | None], clock: Callable[[], float] = time.perf_counter) -> None:
         self.train_s = 0.0
         self._energy_j, self._clock = energy_j, clock
         self._steady_images = 0

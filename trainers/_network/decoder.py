@@ -38,6 +38,4 @@ class Decoder:
         y = (torch.arange(rows, device=z.device)[:, None, None] + centre[..., 1]) / rows
         boxes = torch.stack([x, y, size[..., 0] / shape.width, size[..., 1] / shape.height], dim=-1)
         offsets = torch.cat([centre, z[..., 2:4]], dim=-1)
-        return Predictions(
-            *(part.flatten(1, 3) for part in (offsets, boxes, squashed[..., 4], squashed[..., 5:]))
-        )
+        return Predictions(*(part.flatten(1, 3) for part in (offsets, boxes, squashed[..., 4], squashed[..., 5:])))

@@ -79,9 +79,7 @@ class HeadLoss:
             chosen |= fit.index_select(-1, self._mask) > self._head.iou_thresh
         return chosen & (pixels[..., :1] > 0)
 
-    def _squared_error_push(
-        self, offsets: Tensor, boxes: Tensor, within_cell: Tensor, pixels: Tensor
-    ) -> Tensor:
+    def _squared_error_push(self, offsets: Tensor, boxes: Tensor, within_cell: Tensor, pixels: Tensor) -> Tensor:
         ratio = pixels[..., None, :] / self._decoder.anchors
         size = (ratio / 4).sqrt() if self._head.new_coords else ratio.log()
         target = torch.cat([within_cell[..., None, :].expand_as(size), size], dim=-1)

@@ -29,9 +29,7 @@ class ConvBlock(nn.Module):
         super().__init__()
         self.layer = layer
         limit = math.sqrt(2 / math.prod(layer.kernel_shape[1:]))
-        self.kernel = nn.Parameter(
-            torch.empty(layer.kernel_shape).uniform_(-limit, limit, generator=generator)
-        )
+        self.kernel = nn.Parameter(torch.empty(layer.kernel_shape).uniform_(-limit, limit, generator=generator))
         self.bias = None if layer.batch_normalize else nn.Parameter(torch.zeros(layer.filters))
         self.norm = nn.BatchNorm2d(layer.filters, eps=1e-5, momentum=0.01) if layer.batch_normalize else None
         if self.norm:
@@ -59,14 +57,10 @@ class Network(nn.Module):
         layers = architecture.layers
         generator = torch.Generator().manual_seed(seed)
         self.blocks = {
-            index: ConvBlock(layer, generator)
-            for index, layer in enumerate(layers)
-            if isinstance(layer, Convolution)
+            index: ConvBlock(layer, generator) for index, layer in enumerate(layers) if isinstance(layer, Convolution)
         }
         self._registered = nn.ModuleList(self.blocks.values())
-        self._reused = {
-            source for layer in layers if isinstance(layer, Route | Shortcut) for source in layer.sources
-        }
+        self._reused = {source for layer in layers if isinstance(layer, Route | Shortcut) for source in layer.sources}
         self._head_inputs = {index - 1 for index, layer in enumerate(layers) if isinstance(layer, Head)}
 
     def forward(self, x: Tensor, no_gradient_through: int = -1) -> list[Tensor]:

@@ -1,0 +1,20 @@
+# Only cfg and data are required. Paths are relative to this file.
+cfg: yolov4-tiny.cfg            # the recipe that works today
+data: obj.data                  # a Darknet .data file or an Ultralytics data.yaml
+# weights: yolov4-tiny.conv.29  # whole or partial; without it, trials start from scratch
+
+# recipe: {gpus: 1, fork: alexeyab}  # how the cfg is run today; fork: alexeyab or hank
+
+# search:                       # each defaults to a range that suits the machine
+#   gpus: [1, 2, 4]
+#   global_batch: [64, 128, 256]
+#   subdivisions: [1, 2, 4]
+#   lr_factor: {low: 0.25, high: 2}
+
+goal:
+  optimize: time                # time, gpu_hours, energy, cost or map
+  max_map_drop: 0.01            # how far mAP@0.5 may fall below the baseline's
+
+budget:
+  trials: 16
+  # images: 64000               # per trial; the default is the recipe's whole length

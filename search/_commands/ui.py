@@ -1,0 +1,35 @@
+"""`yolosweep ui`."""
+
+import json
+import socket
+from pathlib import Path
+
+from search._mlflow.location import Store
+from search._mlflow.ui import serve
+from trainers._errors import bad_input
+from trainers._files import read_text
+
+
+def main(folder: Path | None, port: int) -> None:
+    store, page = Store.named(None), ""
+    if folder:
+        result = folder / "result.json"
+        try:
+            mlflow = json.loads(read_text(result))["mlflow"]
+            uri, page = mlflow["tracking_uri"], f"/#/experiments/{mlflow['experiment_id']}"
+        except (ValueError, KeyError, TypeError) as error:
+            raise bad_input(result, None, "is not the result of a sweep", "Give a sweep's folder") from error
+        # The result holds no password, but MLFLOW_TRACKING_URI may.
+        store = store if store.public_uri == uri else Store(uri)
+    if store.is_server:
+        print(f"Open {store.public_uri.rstrip('/')}{page}")
+        return
+    if store.database and not store.database.exists():
+        remedy = "Run a sweep first, or give the folder of one: yolosweep ui DIR"
+        raise bad_input(store.database, None, "there is no MLflow store here", remedy)
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except (OSError, OverflowError) as error:
+        raise bad_input(f"port {port}", None, f"cannot be used: {error}", "Choose another with --port") from error
+    print(f"Open http://127.0.0.1:{port}{page} (Ctrl-C stops the server)", flush=True)
+    serve(store, port)

@@ -1,0 +1,160 @@
+"""Runs a sweep's decisions: which trial starts next, and what each report means. It knows no scheduler."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from search import _curves
+from search._errors import SweepError
+from search._hardware import count_ranks
+from search._plan import Plan
+from search._policy.proposals import propose
+from search._policy.pruning import reason_to_prune, rungs
+from search._policy.ranking import rank
+from search._policy.space import Candidate
+from search._record import Record
+from search._results import Results
+from search._trial import Lost, Role, Status, Trial
+from trainers._contract import Diverged, Evaluated, Finished, Progress, Report, Started
+
+_FAILURES_TO_GIVE_UP = 3
+_PLACEMENT_TIMEOUT_S = 600
+_MEASURES = (
+    *("images_seen", "updates", "train_s", "images_per_s", "data_wait_share"),
+    *("peak_memory_mib", "power_w", "energy_j"),
+)
+
+
+class Conductor:
+    def __init__(self, plan: Plan, record: Record, results: Results, notify: Callable[[Trial], None]) -> None:
+        """`notify` hears of a trial when it starts, is evaluated and ends."""
+        self._plan, self._record, self._results, self._notify = plan, record, results, notify
+        self._began = time.monotonic()
+        self._running: dict[str, int] = {}
+        self._unplaced: dict[str, float] = {}
+        self._waiting: tuple[Role, Candidate] | None = None
+        self._failures_in_a_row = 0
+        self.exhausted = False
+        """No further trial will start."""
+
+    def start_next(self) -> Trial | None:
+        """The next trial, once its devices are free."""
+        plan = self._plan
+        free = plan.capacity - sum(self._running.values())
+        if self.exhausted or not free or len(self._running) == plan.sweep.max_concurrent:
+            return None
+        self._waiting = self._waiting or self._choose()
+        if self._waiting is None:
+            self.exhausted = True
+            return None
+        role, candidate = self._waiting
+        layout = candidate.layout
+        if layout.gpus > free:
+            return None
+        self._waiting = None
+        trial = Trial(
+            id=f"t{len(self._record.trials):03}",
+            role=role,
+            device=plan.hardware.device,
+            gpus=layout.gpus,
+            global_batch=layout.global_batch,
+            subdivisions=layout.subdivisions,
+            learning_rate=plan.baseline.scaled_rate(layout.global_batch, candidate.lr_factor),
+            lr_factor=candidate.lr_factor,
+            seed=plan.sweep.seed,
+            started_at=time.time(),
+        )
+        self._record.add(trial)
+        self._running[trial.id] = trial.gpus
+        self._unplaced[trial.id] = time.monotonic()
+        self._results.write()
+        self._notify(trial)
+        return trial
+
+    def receive(self, trial_id: str, report: Report | Lost) -> bool:
+        """Records the report, and says whether the trial goes on."""
+        record = self._record
+        self._unplaced.pop(trial_id, None)
+        if trial_id not in self._running:
+            return False
+        match report:
+            case Started():
+                facts = {
+                    "device_name": report.device_name,
+                    "precision": report.precision,
+                    "backend": report.backend,
+                }
+                record.update(trial_id, environment=facts | report.versions)
+            case Progress():
+                measures: dict[str, Any] = {key: getattr(report, key) for key in _MEASURES}
+                record.update(trial_id, _curves.points(trial_id, report), **measures)
+            case Evaluated():
+                self._evaluated(trial_id, report)
+            case Finished():
+                self._results.keep_weights(trial_id, report.weights)
+                self._end(trial_id, "finished", None)
+            case Diverged():
+                self._end(trial_id, "diverged", report.reason)
+            case Lost():
+                self._end(trial_id, report.status, report.reason)
+        if self._failures_in_a_row >= _FAILURES_TO_GIVE_UP:
+            reason = record.trial(trial_id).reason
+            raise SweepError(f"{self._failures_in_a_row} trials in a row failed. The last one:\n{reason}")
+        return trial_id in self._running
+
+    def check_placement(self) -> None:
+        """Raises if a trial's devices never came: a node has left, or another job holds them."""
+        if len(self._unplaced) < len(self._running):
+            # Our own trials may be what it waits for.
+            self._unplaced = dict.fromkeys(self._unplaced, time.monotonic())
+        for trial_id, since in self._unplaced.items():
+            if time.monotonic() - since > _PLACEMENT_TIMEOUT_S:
+                wanted = count_ranks(self._running[trial_id], self._plan.hardware.device)
+                raise SweepError(
+                    f"{trial_id} waited {_PLACEMENT_TIMEOUT_S // 60} minutes for {wanted}. "
+                    "See with `ray status` whether a node has left or another job holds them."
+                )
+
+    def interrupt(self) -> None:
+        for trial in self._record.trials:
+            if trial.status == "running":
+                self._end(trial.id, "interrupted", None)
+
+    def _choose(self) -> tuple[Role, Candidate] | None:
+        plan, trials = self._plan, self._record.trials
+        budget, goal, controls = plan.sweep.budget, plan.sweep.goal, len(plan.controls)
+        if len(trials) < controls:
+            return plan.controls[len(trials)]
+        out_of_time = budget.time is not None and time.monotonic() - self._began >= budget.time
+        if len(trials) >= budget.trials or out_of_time:
+            return None
+        # A layout's speed is unknown until it has run, so the first half of the search goes to new ones.
+        explore = 2 * (len(trials) - controls) < budget.trials - controls
+        candidate = propose(plan.space, trials, rank(trials, plan.workload, goal), goal, plan.sweep.seed, explore)
+        return ("search", candidate) if candidate else None
+
+    def _evaluated(self, trial_id: str, report: Evaluated) -> None:
+        record, schedule = self._record, self._plan.schedule
+        trial = record.update(
+            trial_id,
+            _curves.points(trial_id, report),
+            map50=report.score.map50,
+            map50_95=report.score.map50_95,
+            peak_memory_mib=report.peak_memory_mib,
+            evaluations=[*record.trial(trial_id).evaluations, _curves.evaluation_values(report)],
+        )
+        if report.images_seen >= schedule.images:
+            return
+        self._notify(trial)
+        reached = [rung for rung in rungs(schedule) if 0 <= report.images_seen - rung < trial.global_batch]
+        max_map_drop = self._plan.sweep.goal.max_map_drop
+        if reached and (reason := reason_to_prune(trial, record.trials, reached[-1], max_map_drop)):
+            self._end(trial_id, "pruned", reason)
+
+    def _end(self, trial_id: str, status: Status, reason: str | None) -> None:
+        trial = self._record.update(trial_id, status=status, reason=reason, ended_at=time.time())
+        self._running.pop(trial_id, None)
+        self._failures_in_a_row = self._failures_in_a_row + 1 if status == "failed" else 0
+        self._waiting = None  # This outcome may rule it out.
+        self._results.write()
+        self._notify(trial)

@@ -1,0 +1,45 @@
+"""Names the curves that a trainer's reports add points to."""
+
+import time
+from collections.abc import Iterator
+
+from search._record import Point
+from trainers._contract import Evaluated, GpuSample, Progress
+
+_PROGRESS = ("loss", "learning_rate", "updates", "images_seen", "train_s", "images_per_s", "data_wait_share")
+_BYTES_PER_MB, _BYTES_PER_MIB = 10**6, 2**20
+
+
+def points(trial_id: str, report: Progress | Evaluated) -> Iterator[Point]:
+    """What was not measured gives no point."""
+    now = time.time()
+    if isinstance(report, Progress):
+        values = {key: getattr(report, key) for key in (*_PROGRESS, "peak_memory_mib", "power_w", "energy_j")}
+        for sample in report.gpu_samples:
+            yield from _gpu_points(trial_id, sample)
+    else:
+        values = evaluation_values(report) | {"peak_memory_mib": report.peak_memory_mib}
+        del values["images_seen"]
+    yield from (Point(trial_id, key, report.images_seen, v, now) for key, v in values.items() if v is not None)
+
+
+def evaluation_values(report: Evaluated) -> dict[str, float]:
+    return {
+        "images_seen": report.images_seen,
+        "map50": report.score.map50,
+        "map50_95": report.score.map50_95,
+        "eval_s": report.eval_s,
+    }
+
+
+def _gpu_points(trial_id: str, sample: GpuSample) -> Iterator[Point]:
+    # The first three are the names and units of MLflow's own monitor.
+    values = {
+        "utilization_percentage": sample.utilization_percent,
+        "memory_usage_megabytes": sample.memory_mib and sample.memory_mib * _BYTES_PER_MIB / _BYTES_PER_MB,
+        "power_usage_watts": sample.power_w,
+        "energy_joules": sample.energy_j,
+    }
+    for name, value in values.items():
+        if value is not None:
+            yield Point(trial_id, f"system/gpu_{sample.rank}_{name}", sample.images_seen, value, sample.unix_time)

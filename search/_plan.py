@@ -1,0 +1,168 @@
+"""Reads and checks everything that a sweep needs, and settles what it may try."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from search._hardware import Hardware, count_ranks
+from search._policy import space as spaces
+from search._policy.pruning import rungs
+from search._policy.ranking import Workload
+from search._policy.space import Candidate, Space
+from search._scaling import Baseline
+from search._sweep_file import Sweep, read_sweep
+from search._trial import Role, Trial
+from trainers._contract import Layout, Project, TrialSpec
+from trainers._darknet.cfg import Cfg, read_cfg
+from trainers._darknet.schedule import Schedule
+from trainers._data.demo import demo_dataset
+from trainers._data.images import check_signatures
+from trainers._errors import located
+from trainers._files import is_file
+from trainers._project import read_project
+from trainers._yaml import YamlFile
+
+# More CPU ranks than this teach nothing about GPUs, so the default range stops here.
+_MOST_DEFAULT_CPU_RANKS = 4
+
+
+@dataclass(frozen=True)
+class Inputs:
+    sweep: Sweep
+    file: YamlFile
+    cfg: Cfg
+    project: Project
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    inputs: Inputs
+    hardware: Hardware
+    cpus_per_gpu: int
+    baseline: Baseline
+    controls: tuple[tuple[Role, Candidate], ...]
+    space: Space
+    schedule: Schedule
+    """Of one trial."""
+    workload: Workload
+    warnings: tuple[str, ...]
+
+    @property
+    def sweep(self) -> Sweep:
+        return self.inputs.sweep
+
+    @property
+    def capacity(self) -> int:
+        """How many ranks can run at once."""
+        return self.hardware.ranks(self.cpus_per_gpu)
+
+    def spec(self, trial: Trial) -> TrialSpec:
+        return TrialSpec(
+            layout=trial.layout,
+            learning_rate=trial.learning_rate,
+            schedule=self.schedule.snapped(trial.global_batch),
+            evaluate_at=(*rungs(self.schedule), self.schedule.images * 3 // 4),
+            seed=trial.seed,
+            precision=self.sweep.precision,
+            cpus=self.cpus_per_gpu,
+        )
+
+
+def read_inputs(path: Path) -> Inputs:
+    sweep, file = read_sweep(path)
+    if sweep.storage is not None:
+        remedy = "Remove it, and choose the sweep's folder with --out"
+        raise file.error(["storage"], "storage is not supported in this version", remedy)
+
+    def named(key: str, written: str) -> Path:
+        place = path.parent / (Path.home() / written[2:] if written.startswith("~/") else written)
+        if not is_file(place):
+            raise file.error([key], f"{key} names '{place}', which is no file", "Give its path from the sweep file")
+        return place
+
+    cfg = read_cfg(named("cfg", sweep.cfg))
+    data = demo_dataset() if sweep.data == "demo" else named("data", sweep.data)
+    project = read_project(cfg, data, named("weights", sweep.weights) if sweep.weights else None)
+    check_signatures(project.dataset.train.images + project.dataset.val.images)
+    return Inputs(sweep, file, cfg, project)
+
+
+def make_plan(inputs: Inputs, hardware: Hardware) -> Plan:
+    sweep, file, project = inputs.sweep, inputs.file, inputs.project
+    warnings = [*inputs.cfg.warnings, *project.dataset.warnings, *hardware.notes]
+
+    def warn(keys: list[str], text: str) -> None:
+        warnings.append(located(file.path, file.line(*keys), text))
+
+    whole = project.recipe.schedule
+    schedule = whole.resized(sweep.budget.images or whole.images)
+    baseline = Baseline.of(project.recipe, sweep.recipe.gpus, sweep.recipe.fork)
+    gpus, oversized = _gpu_counts(inputs, hardware, baseline.layout)
+    if oversized:
+        warn(["search", "gpus"], f"{oversized}; those layouts are left out")
+    if sweep.goal.optimize == "energy" and hardware.device == "cpu":
+        cause = "energy is measured through NVML, and there is no GPU"
+        raise file.error(["goal", "optimize"], cause, "Optimize time instead")
+    if schedule.images > whole.images:
+        text = f"trials train on more images than the recipe's {whole.images:,}, to which best.cfg returns"
+        warn(["budget", "images"], f"{text}. Raise max_batches and steps instead")
+    if sweep.budget.confirm_seeds:
+        warn(["budget", "confirm_seeds"], "confirm_seeds is not applied: this version reruns no trial")
+
+    layouts = _layouts(inputs, baseline.layout, gpus, schedule.images)
+    for key in ("gpus", "global_batch", "subdivisions"):
+        searched = gpus if key == "gpus" else getattr(sweep.search, key) or ()
+        for value in sorted(set(searched) - {getattr(layout, key) for layout in layouts}):
+            warn(["search", key], f"{key} {value} gives no layout with a whole micro-batch, and is left out")
+    controls: list[tuple[Role, Candidate]] = [("baseline", Candidate(baseline.layout, 1.0))]
+    if linear := spaces.linear_layout(baseline.layout, layouts):
+        controls.append(("linear", Candidate(linear, 1.0)))
+    if sweep.budget.trials < len(controls):
+        cause = "the baseline and the linear rule alone take 2 trials"
+        raise file.error(["budget", "trials"], cause, "Raise budget.trials")
+    largest = max(layout.global_batch for layout in (*layouts, *(c.layout for _, c in controls)))
+    if largest > schedule.images:
+        cause = f"a trial of {schedule.images:,} images is less than one update of batch {largest:,}"
+        raise file.error(["budget", "images"], cause, "Raise budget.images, or search smaller batches")
+    return Plan(
+        inputs=inputs,
+        hardware=hardware,
+        cpus_per_gpu=sweep.cpus_per_gpu or hardware.even_share(max(*gpus, baseline.layout.gpus)),
+        baseline=baseline,
+        controls=tuple(controls),
+        space=Space(layouts, sweep.search.lr_factor),
+        schedule=schedule,
+        workload=Workload.of(whole.images, whole.warmup, project.recipe.batch, len(project.dataset.train)),
+        warnings=tuple(warnings),
+    )
+
+
+def _gpu_counts(inputs: Inputs, hardware: Hardware, baseline: Layout) -> tuple[list[int], str | None]:
+    """The searched counts that fit, and a sentence about those that do not."""
+    sweep = inputs.sweep
+    most = hardware.ranks(sweep.cpus_per_gpu or 1)
+
+    def beyond(count: int) -> str:
+        each = f" of {sweep.cpus_per_gpu} cores each" if sweep.cpus_per_gpu else ""
+        return f"there is room for {count_ranks(most, hardware.device)}{each}, not for {count}"
+
+    if baseline.gpus > most:
+        keys = ["cpus_per_gpu"] if baseline.gpus <= hardware.ranks(1) else ["recipe", "gpus"]
+        remedy = f"Lower {'.'.join(keys)}, or use a larger machine"
+        raise inputs.file.error(keys, f"the baseline cannot run: {beyond(baseline.gpus)}", remedy)
+    usual = most if hardware.device == "cuda" else min(most, _MOST_DEFAULT_CPU_RANKS)
+    counts = sweep.search.gpus or spaces.default_gpus(baseline, usual)
+    fitting = [count for count in counts if count <= most]
+    if not fitting:
+        raise inputs.file.error(["search", "gpus"], beyond(counts[0]), f"Search counts up to {most}")
+    return fitting, beyond(counts[len(fitting)]) + " or more" if len(fitting) < len(counts) else None
+
+
+def _layouts(inputs: Inputs, baseline: Layout, gpus: list[int], images: int) -> tuple[Layout, ...]:
+    search = inputs.sweep.search
+    batches = search.global_batch or spaces.default_batches(baseline, gpus, images)
+    subdivisions = search.subdivisions or spaces.default_subdivisions(baseline)
+    layouts = spaces.valid_layouts(gpus, batches, subdivisions)
+    if not layouts:
+        cause = f"no global_batch in {list(batches)} is a multiple of gpus {gpus} × subdivisions {list(subdivisions)}"
+        raise inputs.file.error(["search"], cause, "Add one that is; a batch is never rounded")
+    return layouts

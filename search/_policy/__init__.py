@@ -1,0 +1,1 @@
+"""What to try, what to stop and what won, as functions of the trials so far."""

@@ -1,0 +1,86 @@
+"""Asks Optuna for the next candidate. This is Optuna's one home.
+
+The study is rebuilt from the trials for every proposal, because what counts as good enough changes
+when the baseline ends. So the record is the only state.
+"""
+
+import math
+from collections.abc import Sequence
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from search._policy.ranking import Ranking, objective, shortfall
+from search._policy.space import Candidate, Space
+from search._sweep_file import Goal
+from search._trial import Trial
+from trainers._contract import Layout
+
+# Optuna's default of 10 would make most sweeps a random search.
+_RANDOM_TRIALS = 4
+# A batch is not tried again above this share of a rate at which it diverged.
+_BACK_OFF = 0.7
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+def propose(
+    space: Space, trials: Sequence[Trial], ranking: Ranking, goal: Goal, seed: int, explore: bool
+) -> Candidate | None:
+    """With `explore`, a layout that has not been tried comes first. None if nothing is left to try."""
+    low, high = space.lr_factor.low, space.lr_factor.high
+    ceilings = _open_layouts(space, trials)
+    untried = set(ceilings) - {trial.layout for trial in trials}
+    layouts = {_name(layout): layout for layout in sorted(untried if explore and untried else ceilings)}
+    if not layouts:
+        return None
+    # The sampler's random state is not in the study: with one seed, every rebuild would draw the same.
+    sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=hash((seed, len(trials))) % 2**32)
+    study = optuna.create_study(sampler=sampler)
+    choices = CategoricalDistribution(list(layouts))
+    for trial in trials:
+        if _name(trial.layout) in layouts and trial.status not in ("failed", "interrupted"):
+            # A control may lie outside the searched range, and Optuna would refuse it.
+            factors = FloatDistribution(min(low, trial.lr_factor), max(high, trial.lr_factor), log=True)
+            study.add_trial(_observation(trial, {"layout": choices, "lr_factor": factors}, ranking, goal))
+    asked = study.ask()
+    layout = layouts[asked.suggest_categorical("layout", list(layouts))]
+    factor = asked.suggest_float("lr_factor", low, ceilings[layout], log=True)
+    return Candidate(layout, min(max(float(f"{factor:.3g}"), low), ceilings[layout]))
+
+
+def _open_layouts(space: Space, trials: Sequence[Trial]) -> dict[Layout, float]:
+    """The layouts that the outcomes so far leave open, each with its highest `lr_factor`."""
+    low, high = space.lr_factor.low, space.lr_factor.high
+    too_large = min((trial.layout.micro_batch for trial in trials if trial.status == "oom"), default=math.inf)
+    exhausted = {trial.layout for trial in trials if low == trial.lr_factor == high}
+    ceilings: dict[int, float] = {}
+    for trial in trials:
+        if trial.status == "diverged":
+            ceilings[trial.global_batch] = min(ceilings.get(trial.global_batch, high), _BACK_OFF * trial.lr_factor)
+    return {
+        layout: ceilings.get(layout.global_batch, high)
+        for layout in space.layouts
+        if layout.micro_batch < too_large and layout not in exhausted and ceilings.get(layout.global_batch, high) >= low
+    }
+
+
+def _observation(trial: Trial, distributions: dict[str, BaseDistribution], ranking: Ranking, goal: Goal) -> FrozenTrial:
+    params = {"layout": _name(trial.layout), "lr_factor": trial.lr_factor}
+    if trial.status == "running":  # TPE then keeps away from it.
+        return create_trial(state=TrialState.RUNNING, params=params, distributions=distributions)
+    value = objective(trial, ranking.projections, goal)
+    # TPE ranks infeasible trials by their violation: near misses, then pruned trials, then diverged ones.
+    penalty = {"finished": 0, "pruned": 2}.get(trial.status, 4)
+    violation = penalty + shortfall(trial, ranking.standard, goal)
+    return create_trial(
+        params=params,
+        distributions=distributions,
+        value=math.inf if value is None else value,
+        constraints={"map50": violation},
+    )
+
+
+def _name(layout: Layout) -> str:
+    return f"{layout.gpus}/{layout.global_batch}/{layout.subdivisions}"

@@ -1,0 +1,37 @@
+"""ASHA's rule for stopping a trial early (Li et al., 2020), with rungs counted in images."""
+
+import math
+from collections.abc import Sequence
+
+from search._policy.ranking import LEAST_MAP50
+from search._trial import Trial
+from trainers._darknet.schedule import Schedule
+
+_REDUCTION = 2
+
+
+def rungs(schedule: Schedule) -> tuple[int, ...]:
+    """A quarter and half of the trial, where those come after warm-up."""
+    points = (schedule.images // _REDUCTION**level for level in (2, 1))
+    return tuple(point for point in points if point > schedule.warmup)
+
+
+def reason_to_prune(trial: Trial, trials: Sequence[Trial], rung: int, max_map_drop: float) -> str | None:
+    """A trial goes on if it is in the better half of those that have reached the rung so far.
+
+    We depart from the paper, since the winner is the fastest trial that is good enough, and not the most
+    accurate. Controls always go on. Only trials of one global batch are compared, because large batches
+    start slowly. A trial within `max_map_drop` of the better half, or of the baseline, is not hopeless.
+    """
+    mine = trial.map50_at(rung)
+    if trial.role != "search" or mine is None:
+        return None
+    peers = (other.map50_at(rung) for other in trials if other.global_batch == trial.global_batch)
+    scores = sorted((score for score in peers if score is not None), reverse=True)
+    cutoff = scores[math.ceil(len(scores) / _REDUCTION) - 1]
+    baseline = next((other.map50_at(rung) for other in trials if other.role == "baseline"), None)
+    # A baseline that is learning nothing is no standard to be near.
+    bar = min(cutoff, baseline) if baseline is not None and baseline >= LEAST_MAP50 else cutoff
+    if bar < LEAST_MAP50 or mine >= bar - max_map_drop:
+        return None
+    return f"mAP@0.5 was {mine:.3f} at {rung:,} images, where the better half of its batch had {cutoff:.3f} or more"

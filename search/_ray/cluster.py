@@ -1,0 +1,93 @@
+"""Starts a Ray of our own, or joins the user's.
+
+Ray reads some settings when it is imported, so this module imports it late and must come first.
+"""
+
+import logging
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+from search._hardware import Hardware, Node
+from trainers._errors import bad_input
+
+# Holds the dataset's index, the starting weights and the weights of trials that have just finished.
+_OBJECT_STORE_BYTES = 2**30
+
+
+@contextmanager
+def started(hardware: Hardware) -> Iterator[None]:
+    """On this machine, for this driver alone: on loopback, and behind a token that only we know."""
+    assert "ray" not in sys.modules
+    os.environ |= {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite the name, this keeps Linux on loopback too.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "CUDA_VISIBLE_DEVICES": ",".join(hardware.gpu_uuids),
+    }
+    _quieten()
+    import ray
+
+    [node] = hardware.nodes
+    try:
+        # Without a dashboard, Ray's API server is left with usage statistics as its only job. It asks the
+        # cloud providers' metadata addresses even when those are off, and no setting keeps it from starting.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(
+                address="local",
+                num_cpus=node.cpus,
+                num_gpus=node.gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def joined(address: str) -> Iterator[Hardware]:
+    """Leaving removes our actors and nothing else."""
+    _check_reachable(address)
+    _quieten()
+    import ray
+
+    try:
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            cause = f"cannot join this Ray cluster: {str(error).strip().splitlines()[0]}"
+            raise bad_input(address, None, cause, "Check it with `ray status`") from error
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        models = sorted({key for node in resources for key in node if key.startswith("accelerator_type:")})
+        if len(models) > 1:
+            cause = f"timings from different GPU models ({', '.join(models)}) cannot be ranked together"
+            raise bad_input(address, None, cause, "Use a cluster with one model")
+        yield Hardware(tuple(Node(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources))
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if address == "auto":
+        return
+    remedy = "Give the head's HOST:PORT, or auto on a node of the cluster"
+    host, _, port = address.rpartition(":")
+    if "://" in address or not port.isdecimal() or int(port) >= 2**16:
+        raise bad_input(address, None, "is not the address of a Ray head", remedy)
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise bad_input(address, None, f"no Ray cluster answers here: {error}", remedy) from error
+
+
+def _quieten() -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")

@@ -1,0 +1,175 @@
+"""Reads sweep.yaml into a typed, frozen sweep."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from trainers._contract import Precision
+from trainers._errors import InputError, suggestion
+from trainers._yaml import YamlFile, read_yaml
+
+Fork = Literal["alexeyab", "hank"]
+Objective = Literal["time", "gpu_hours", "energy", "cost", "map"]
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_text(value: Any) -> Any:
+    return value if isinstance(value, list | dict | bool | None) else str(value)
+
+
+def _as_seconds(value: Any) -> float:
+    if not isinstance(value, str) or not re.fullmatch(f"(?:{_DURATION_PART})+", value):
+        raise ValueError("must be a duration with its unit, such as 90s, 45m, 2h or 1d12h")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, value))
+
+
+def _sorted_set(values: tuple[int, ...]) -> tuple[int, ...]:
+    if not values:
+        raise ValueError("must list at least one value")
+    return tuple(sorted(set(values)))
+
+
+_Number = Annotated[float, BeforeValidator(_not_a_truth_value), Field(allow_inf_nan=False)]
+_Whole = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_not_a_truth_value)]
+_Count = Annotated[int, Field(ge=1, lt=2**53), BeforeValidator(_not_a_truth_value)]
+_Counts = Annotated[tuple[_Count, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
+_Indexes = Annotated[tuple[_Whole, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
+_Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key in data:
+            if key not in cls.model_fields:
+                raise _UnknownKey(key, list(cls.model_fields))
+        # A key with nothing after it, such as a section whose lines are commented out, takes its default.
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class _UnknownKey(ValueError):
+    def __init__(self, key: object, known: list[str]) -> None:
+        self.key, self.known = str(key), known
+
+
+class RecipeUse(_Keys):
+    gpus: _Count = 1
+    fork: Fork = "alexeyab"
+
+
+class Range(_Keys):
+    low: Annotated[_Number, Field(gt=0)] = 0.25
+    high: Annotated[_Number, Field(gt=0)] = 2.0
+
+    @model_validator(mode="after")
+    def _check_order(self) -> "Range":
+        if self.low > self.high:
+            raise ValueError(f"has low {self.low:g} above high {self.high:g}")
+        return self
+
+
+class Search(_Keys):
+    gpus: _Counts | None = None
+    global_batch: _Counts | None = None
+    subdivisions: _Counts | None = None
+    lr_factor: Range = Range()
+
+
+class Goal(_Keys):
+    optimize: Objective = "time"
+    max_map_drop: Annotated[_Number, Field(ge=0, le=1)] = 0.01
+    price_per_gpu_hour: Annotated[_Number, Field(gt=0)] | None = None
+
+    @model_validator(mode="after")
+    def _check_price(self) -> "Goal":
+        if self.optimize == "cost" and self.price_per_gpu_hour is None:
+            raise ValueError("needs price_per_gpu_hour to optimize cost")
+        return self
+
+
+class Budget(_Keys):
+    trials: _Count = 16
+    images: _Count | None = None
+    time: Annotated[float, BeforeValidator(_as_seconds)] | None = None
+    confirm_seeds: _Whole = 0
+
+
+class Sweep(_Keys):
+    """The file's keys, as written. docs/sweep-file.md describes each."""
+
+    name: Annotated[str, Field(min_length=1, max_length=100), BeforeValidator(_as_text)]
+    cfg: _Text
+    data: _Text
+    weights: _Text | None = None
+    trainer: Literal["native"] = "native"
+    recipe: RecipeUse = RecipeUse()
+    search: Search = Search()
+    goal: Goal = Goal()
+    budget: Budget = Budget()
+    seed: _Whole = 0
+    devices: _Indexes | None = None
+    cpus_per_gpu: _Count | None = None
+    max_concurrent: _Count | None = None
+    storage: _Text | None = None
+    precision: Precision = "auto"
+    tracking_uri: _Text | None = None
+
+
+def read_sweep(path: Path) -> tuple[Sweep, YamlFile]:
+    """The file comes back too, so that later checks can name a key's line."""
+    file = read_yaml(path)
+    data = dict(file.data)
+    if data.get("name") is None:
+        data["name"] = path.stem[:100]
+    try:
+        return Sweep.model_validate(data), file
+    except ValidationError as error:
+        raise _explain(file, error.errors()[0]) from None
+
+
+def _explain(file: YamlFile, problem: Any) -> InputError:
+    keys = problem["loc"]
+    name = ".".join(key for key in keys if isinstance(key, str))
+    raised = problem.get("ctx", {}).get("error")
+    if isinstance(raised, _UnknownKey):
+        cause = f"unknown key '{raised.key}'{suggestion(raised.key, raised.known)}"
+        return file.error([*keys, raised.key], cause, f"The keys here are: {', '.join(raised.known)}")
+    if problem["type"] == "missing":
+        return file.error(keys, f"'{name}' is missing", f"Add a line '{name}: PATH'")
+    if problem["type"] == "model_type":
+        example = "{low: 0.25, high: 2}" if name.endswith("lr_factor") else "{key: value}"
+        return file.error(keys, f"{name} must hold keys, not {_brief(problem['input'])}", f"Write {example}")
+    demand = str(raised) if raised else problem["msg"].partition(" ")[2].partition(", unable")[0]
+    given = "" if isinstance(problem["input"], dict) else f", not {_brief(problem['input'])}"
+    return file.error(keys, f"{name} {demand}{given}", "Correct the value")
+
+
+def _brief(value: object) -> str:
+    return "a list" if value and isinstance(value, list) else repr(value)[:60]

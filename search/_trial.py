@@ -1,0 +1,60 @@
+"""What is known about one trial. The field names are those of result.json and MLflow."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainers._contract import Device, Layout
+
+Role = Literal["baseline", "linear", "search"]
+Status = Literal["running", "finished", "pruned", "oom", "diverged", "failed", "interrupted"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    id: str
+    role: Role
+    status: Status = "running"
+    reason: str | None = None
+    device: Device
+    gpus: int
+    global_batch: int
+    subdivisions: int
+    learning_rate: float
+    lr_factor: float
+    seed: int
+    images_seen: int = 0
+    updates: int = 0
+    map50: float | None = None
+    map50_95: float | None = None
+    images_per_s: float | None = None
+    data_wait_share: float | None = None
+    train_s: float | None = None
+    peak_memory_mib: float | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    evaluations: list[dict[str, float]] = field(default_factory=list)
+    """Each has `images_seen`, `map50`, `map50_95` and `eval_s`."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """The device's name, the precision, the backend and library versions."""
+    started_at: float = 0
+    ended_at: float | None = None
+    mlflow_run_id: str | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.gpus, self.global_batch, self.subdivisions)
+
+    def map50_at(self, images: int) -> float | None:
+        """From the evaluation after the update that reached `images`."""
+        for evaluation in self.evaluations:
+            if images <= evaluation["images_seen"] < images + self.global_batch:
+                return evaluation["map50"]
+        return None
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A trial's ranks ended without a report."""
+
+    status: Status
+    reason: str

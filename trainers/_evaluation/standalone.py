@@ -1,0 +1,21 @@
+"""Scores stored weights, outside any trial."""
+
+import torch
+
+from trainers._contract import Score
+from trainers._darknet.architecture import Architecture
+from trainers._darknet.weights import Weights
+from trainers._data.dataset import Split
+from trainers._evaluation.detection import detect
+from trainers._evaluation.scoring import score
+from trainers._network.network import Network
+
+_BATCH = 8
+
+
+def evaluate(architecture: Architecture, weights: Weights, split: Split, threads: int) -> Score:
+    """On the first visible GPU if there is one, and with the stored batch-norm statistics."""
+    network = Network(architecture)
+    network.load(weights)
+    network.place(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return score(split, detect(network, split.images, _BATCH, threads), architecture.classes)

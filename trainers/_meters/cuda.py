@@ -1,0 +1,14 @@
+"""The cards that CUDA shows to this process."""
+
+import torch
+
+
+def card_uuid(device: torch.device | int) -> str:
+    """Spelled as NVML and CUDA_VISIBLE_DEVICES spell it."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def visible_cards() -> dict[str, str]:
+    """Each card's model by its UUID. Takes no memory on any of them."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return {card_uuid(index): torch.cuda.get_device_name(index) for index in range(count)}
