@@ -105,7 +105,7 @@ class Learner:
         self._follow_average()
 
     def take_loss(self) -> float:
-        """The mean since the last call, the same on all ranks: Σδ² per image, averaged over the heads."""
+        """The mean since the last call, per image and averaged over the heads. It is the same on all ranks."""
         loss = self._loss_sum.item() / self._loss_updates
         self._loss_sum.zero_()
         self._loss_updates = 0
@@ -119,11 +119,10 @@ class Learner:
         truths = batch.truths.to(self._group.device, non_blocking=True)
         outputs = self.forward(batch)
         shape, global_batch = Shape(channels, height, width), self._spec.layout.global_batch
-        deltas = [loss.delta(z, truths, shape) for loss, z in zip(self._losses, outputs, strict=True)]
-        self._gradients[-1] += sum(delta.square().sum() for delta in deltas) / (len(deltas) * global_batch)
-        # The gradient of this with respect to z is −δ / global_batch.
-        surrogate = torch.stack([(z * delta).sum() for z, delta in zip(outputs, deltas, strict=True)]).sum()
-        surrogate = self._scaler.scale(surrogate / -global_batch)
+        heads = [loss(z, truths, shape) for loss, z in zip(self._losses, outputs, strict=True)]
+        surrogates, shown = (torch.stack(parts) for parts in zip(*heads, strict=True))
+        self._gradients[-1] += shown.mean() / global_batch
+        surrogate = self._scaler.scale(surrogates.sum() / global_batch)
         if surrogate.requires_grad:
             surrogate.backward()
 

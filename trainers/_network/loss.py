@@ -25,6 +25,20 @@ class HeadLoss:
         self._all_anchors = torch.tensor(head.anchors, device=device)
         self._mask = torch.tensor(head.mask, device=device)
 
+    def __call__(self, z: Tensor, truths: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+        """Two sums over the micro-batch: one whose gradient with respect to `z` is −δ, and one to show.
+
+        The second is what Darknet logs, less a term of at most `iou_normalizer` per micro-batch. Under an IoU
+        loss it leaves out the box deltas, which do not shrink as boxes improve.
+        """
+        head = self._head
+        delta = self.delta(z, truths, shape)
+        if head.iou_loss == "mse":
+            shown = delta.square().sum()
+        else:
+            shown = head.obj_normalizer * delta.unflatten(1, (len(head.mask), -1))[:, :, 4:].square().sum()
+        return -head.delta_normalizer * (z * delta).sum(), shown
+
     @torch.no_grad()
     def delta(self, z: Tensor, truths: Tensor, shape: Shape) -> Tensor:
         """δ in the shape of `z`, not divided by anything. `truths` is as in `MicroBatch`."""
@@ -68,7 +82,7 @@ class HeadLoss:
             rising = (class_delta > 0).sum(-1).clamp(min=1)
             box_delta = box_delta / torch.where(object_delta != 0, rising, 1)[..., None]
         delta = torch.cat([box_delta, object_delta[..., None], class_delta], dim=-1)
-        return delta.mul_(head.delta_normalizer).view(count, rows, columns, -1).permute(0, 3, 1, 2)
+        return delta.view(count, rows, columns, -1).permute(0, 3, 1, 2)
 
     def _assign(self, pixels: Tensor) -> Tensor:
         """Which candidates are positives: the best anchor of all heads, and those above `iou_thresh`."""
