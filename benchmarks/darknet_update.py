@@ -2,9 +2,12 @@
 
     python -m benchmarks.darknet_update DARKNET CFG [CFG ...]
 
-Both start from the same weights and train on one generated picture, with augmentation and dropout off,
-through accumulation, warm-up and a step of the schedule. Darknet's CPU build cannot serve: its gradients
-are wrong in networks that branch.
+Both start from the same random weights and train on one generated picture, with augmentation and dropout
+off, through accumulation, warm-up and a step of the schedule. Darknet's CPU build cannot serve: its
+gradients are wrong in networks that branch.
+
+A deep network with random weights magnifies rounding from update to update. So the same distance is also
+taken between our trainer and itself, from weights that differ in the last bit. That is the noise floor.
 """
 
 import argparse
@@ -12,13 +15,14 @@ import os
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
 
-from trainers._contract import Finished, Layout, Progress, TrialSpec
+from trainers._contract import Finished, Layout, Progress, Project, TrialSpec
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.cfg import read_cfg
 from trainers._darknet.weights import Weights, read_weights
@@ -28,7 +32,6 @@ from trainers._network.network import Network
 from trainers._project import read_project
 
 SIDE = 256
-# Small enough that rounding does not grow from update to update, as it does in real training.
 RATE = 0.000001
 NET = {
     **{"batch": "4", "subdivisions": "2", "width": str(SIDE), "height": str(SIDE), "learning_rate": f"{RATE:f}"},
@@ -53,33 +56,47 @@ def write_inputs(source: Path, folder: Path) -> None:
     (folder / "net.data").write_text("train=list\nvalid=list\nnames=names\nbackup=.\n")
 
 
-def trained_values(weights: Weights) -> np.ndarray:
-    """All but the batch-norm statistics."""
-    arrays = (layer[:2] + layer[4:] for layer in weights.layers.values())
-    return np.concatenate([array.ravel() for layer in arrays for array in layer]).astype(np.float64)
+def change(project: Project, path: Path) -> np.ndarray:
+    """From the project's weights to those in `path`, without the batch-norm statistics."""
+    before, after = (
+        np.concatenate([array.ravel() for layer in weights.layers.values() for array in layer[:2] + layer[4:]])
+        for weights in (project.weights, read_weights(path, project.architecture))
+    )
+    return after.astype(np.float64) - before
+
+
+def train_ours(project: Project, folder: Path, group: Group) -> tuple[np.ndarray, float]:
+    """The change of the weights, and the first update's loss."""
+    spec = TrialSpec(layout=Layout(1, 4, 2), learning_rate=RATE, schedule=project.recipe.schedule, precision="fp32")
+    reports = list(train(project, spec, group))
+    assert isinstance(reports[-1], Finished)
+    (folder / "ours.weights").write_bytes(reports[-1].weights)
+    return change(project, folder / "ours.weights"), next(r.loss for r in reports if isinstance(r, Progress))
+
+
+def nudged(weights: Weights) -> Weights:
+    rng = np.random.default_rng(0)
+    return Weights(
+        {
+            index: (*layer[:-1], np.nextafter(layer[-1], rng.choice(np.float32([-9, 9]), layer[-1].shape)))
+            for index, layer in weights.layers.items()
+        }
+    )
 
 
 def compare(darknet: Path, source: Path, folder: Path, group: Group) -> str:
     write_inputs(source, folder)
     command = [darknet.absolute(), "detector", "train", "net.data", "net.cfg", "start.weights", "-dont_show"]
     log = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
-    project = read_project(read_cfg(folder / "net.cfg"), folder / "net.data", folder / "start.weights")
-    spec = TrialSpec(layout=Layout(1, 4, 2), learning_rate=RATE, schedule=project.recipe.schedule, precision="fp32")
-    reports = list(train(project, spec, group))
-    assert isinstance(reports[-1], Finished)
-    (folder / "ours.weights").write_bytes(reports[-1].weights)
-    start, theirs, ours = (
-        trained_values(read_weights(folder / f"{name}.weights", project.architecture))
-        for name in ("start", "net_final", "ours")
-    )
-    theirs, ours = theirs - start, ours - start
-    # Our first report covers the first update alone.
     their_loss = float(re.findall(r"\d+: (\S+), \S+ avg loss", log)[0])
-    our_loss = next(report.loss for report in reports if isinstance(report, Progress))
+    project = read_project(read_cfg(folder / "net.cfg"), folder / "net.data", folder / "start.weights")
+    theirs = change(project, folder / "net_final.weights")
+    ours, our_loss = train_ours(project, folder, group)
+    again, _ = train_ours(replace(project, weights=nudged(project.weights)), folder, group)
+    length = np.linalg.norm(theirs)
     return (
-        f"{source.stem}: relative distance of the weight changes "
-        f"{np.linalg.norm(ours - theirs) / np.linalg.norm(theirs):.2g}, "
-        f"ratio of their lengths {np.linalg.norm(ours) / np.linalg.norm(theirs):.4f}, "
+        f"{source.stem}: distance {np.linalg.norm(ours - theirs) / length:.2g}, "
+        f"noise floor {np.linalg.norm(ours - again) / length:.2g}, length ratio {np.linalg.norm(ours) / length:.4f}, "
         f"first loss {our_loss:.2f} against Darknet's {their_loss:.2f}"
     )
 

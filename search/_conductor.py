@@ -19,10 +19,6 @@ from trainers._contract import Diverged, Evaluated, Finished, Progress, Report, 
 
 _FAILURES_TO_GIVE_UP = 3
 _PLACEMENT_TIMEOUT_S = 600
-_MEASURES = (
-    *("images_seen", "updates", "train_s", "images_per_s", "data_wait_share"),
-    *("peak_memory_mib", "power_w", "energy_j"),
-)
 
 
 class Conductor:
@@ -86,7 +82,7 @@ class Conductor:
                 }
                 record.update(trial_id, environment=facts | report.versions)
             case Progress():
-                measures: dict[str, Any] = {key: getattr(report, key) for key in _MEASURES}
+                measures: dict[str, Any] = {key: getattr(report, key) for key in _curves.MEASURES}
                 record.update(trial_id, _curves.points(trial_id, report), **measures)
             case Evaluated():
                 self._evaluated(trial_id, report)
@@ -115,10 +111,18 @@ class Conductor:
                     "See with `ray status` whether a node has left or another job holds them."
                 )
 
+    def check_outcome(self) -> None:
+        """Raises if crashes left the sweep with nothing to rank."""
+        trials = self._record.trials
+        failed = [trial for trial in trials if trial.status == "failed"]
+        if failed and not any(trial.status == "finished" for trial in trials):
+            raise SweepError(f"no trial finished. {failed[0].id} failed with:\n{failed[0].reason}")
+
     def interrupt(self) -> None:
+        """Records alone: the terminal may be gone."""
         for trial in self._record.trials:
             if trial.status == "running":
-                self._end(trial.id, "interrupted", None)
+                self._record.update(trial.id, status="interrupted", ended_at=time.time())
 
     def _choose(self) -> tuple[Role, Candidate] | None:
         plan, trials = self._plan, self._record.trials
@@ -140,7 +144,6 @@ class Conductor:
             _curves.points(trial_id, report),
             map50=report.score.map50,
             map50_95=report.score.map50_95,
-            peak_memory_mib=report.peak_memory_mib,
             evaluations=[*record.trial(trial_id).evaluations, _curves.evaluation_values(report)],
         )
         if report.images_seen >= schedule.images:

@@ -6,7 +6,11 @@ from collections.abc import Iterator
 from search._record import Point
 from trainers._contract import Evaluated, GpuSample, Progress
 
-_PROGRESS = ("loss", "learning_rate", "updates", "images_seen", "train_s", "images_per_s", "data_wait_share")
+MEASURES = (
+    *("images_seen", "updates", "train_s", "images_per_s", "data_wait_share"),
+    *("peak_memory_mib", "power_w", "energy_j"),
+)
+"""The fields that `Progress`, `Trial` and the curves share."""
 _BYTES_PER_MB, _BYTES_PER_MIB = 10**6, 2**20
 
 
@@ -14,12 +18,11 @@ def points(trial_id: str, report: Progress | Evaluated) -> Iterator[Point]:
     """What was not measured gives no point."""
     now = time.time()
     if isinstance(report, Progress):
-        values = {key: getattr(report, key) for key in (*_PROGRESS, "peak_memory_mib", "power_w", "energy_j")}
+        values = {key: getattr(report, key) for key in ("loss", "learning_rate", *MEASURES)}
         for sample in report.gpu_samples:
             yield from _gpu_points(trial_id, sample)
     else:
-        values = evaluation_values(report) | {"peak_memory_mib": report.peak_memory_mib}
-        del values["images_seen"]
+        values = {key: value for key, value in evaluation_values(report).items() if key != "images_seen"}
     yield from (Point(trial_id, key, report.images_seen, v, now) for key, v in values.items() if v is not None)
 
 

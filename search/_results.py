@@ -3,18 +3,17 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from search._hardware import count_ranks
 from search._plan import Plan
-from search._policy.ranking import Projection, Ranking, rank
+from search._policy.ranking import Ranking, rank
 from search._record import Record
 from search._scaling import scaled_cfg
 from search._trial import Trial
 from search._verdict import caveats, explain
 from trainers._files import write_atomically
 
-RESULT, BEST_CFG, BEST_WEIGHTS = "result.json", "best.cfg", "best.weights"
+_RESULT, _BEST_CFG, _BEST_WEIGHTS = "result.json", "best.cfg", "best.weights"
 _FORMAT = 1
 
 
@@ -25,6 +24,23 @@ class Results:
     def ranking(self) -> Ranking:
         return rank(self._record.trials, self._plan.workload, self._plan.sweep.goal)
 
+    def predictions(self) -> dict[str, dict[str, float | None]]:
+        """By trial. Only a finished one stands for a whole training, and CPU ranks use no GPU-hours."""
+        projections, predictions = self.ranking().projections, {}
+        for trial in self._record.trials:
+            known = projections.get(trial.layout) if trial.status == "finished" else None
+            predictions[trial.id] = {
+                "predicted_time_s": known.time if known else None,
+                "predicted_gpu_hours": known.gpu_hours if known and trial.device == "cuda" else None,
+                "predicted_energy_j": known.energy if known else None,
+                "predicted_cost": known.cost if known else None,
+            }
+        return predictions
+
+    def files(self) -> list[Path]:
+        names = [_RESULT, *([_BEST_CFG, _BEST_WEIGHTS] if self._record.facts.get("best") else [])]
+        return [self._folder / name for name in names]
+
     def keep_weights(self, trial_id: str, weights: bytes) -> None:
         path = self._weights_of(trial_id)
         path.parent.mkdir(exist_ok=True)
@@ -34,15 +50,15 @@ class Results:
         """Names the winner of a sweep that ran to its end, and writes its files."""
         ranking = self.ranking()
         if best := ranking.best:
-            write_atomically(self._folder / BEST_CFG, self._cfg_of(best).encode())
-            write_atomically(self._folder / BEST_WEIGHTS, self._weights_of(best.id).read_bytes())
+            write_atomically(self._folder / _BEST_CFG, self._cfg_of(best).encode())
+            write_atomically(self._folder / _BEST_WEIGHTS, self._weights_of(best.id).read_bytes())
         reason = explain(self._plan, self._record.trials, ranking)
         self._record.set_facts(status="finished", best=best and best.id, reason=reason)
         self.write()
 
     def write(self) -> None:
         plan, facts, trials = self._plan, self._record.facts, self._record.trials
-        projections = self.ranking().projections
+        predictions = self.predictions()
         roles = {trial.role: trial.id for trial in trials}
         document = {
             "format": _FORMAT,
@@ -59,13 +75,10 @@ class Results:
             "recipe_images": plan.workload.images,
             "mlflow": facts["mlflow"],
             "trials": [
-                asdict(trial)
-                | {"micro_batch": trial.layout.micro_batch}
-                | predicted_values(trial, projections.get(trial.layout))
-                for trial in trials
+                asdict(trial) | {"micro_batch": trial.layout.micro_batch} | predictions[trial.id] for trial in trials
             ],
         }
-        write_atomically(self._folder / RESULT, json.dumps(document, indent=2, allow_nan=False).encode() + b"\n")
+        write_atomically(self._folder / _RESULT, json.dumps(document, indent=2, allow_nan=False).encode() + b"\n")
 
     def _weights_of(self, trial_id: str) -> Path:
         return self._folder / "trials" / f"{trial_id}.weights"
@@ -79,14 +92,3 @@ class Results:
             f"as in trial {trial.id} on {count_ranks(trial.gpus, trial.device)}."
         )
         return scaled_cfg(inputs.cfg, inputs.project.recipe, trial.layout, trial.learning_rate, fork, note)
-
-
-def predicted_values(trial: Trial, projection: Projection | None) -> dict[str, Any]:
-    """Only a finished trial stands for a whole training, and CPU ranks use no GPU-hours."""
-    known = projection if trial.status == "finished" else None
-    return {
-        "predicted_time_s": known and known.time,
-        "predicted_gpu_hours": known.gpu_hours if known and trial.device == "cuda" else None,
-        "predicted_energy_j": known and known.energy,
-        "predicted_cost": known and known.cost,
-    }

@@ -113,7 +113,6 @@ class Evaluated:
     images_seen: int
     score: Score
     eval_s: float
-    peak_memory_mib: float | None
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def started(hardware: Hardware) -> Iterator[None]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "CUDA_VISIBLE_DEVICES": ",".join(hardware.gpu_uuids),
     }
-    _quieten()
+    _switch_off_telemetry()
     import ray
 
     [node] = hardware.nodes
@@ -55,14 +55,14 @@ def started(hardware: Hardware) -> Iterator[None]:
 def joined(address: str) -> Iterator[Hardware]:
     """Leaving removes our actors and nothing else."""
     _check_reachable(address)
-    _quieten()
+    _switch_off_telemetry()
     import ray
 
     try:
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            cause = f"cannot join this Ray cluster: {str(error).strip().splitlines()[0]}"
+            cause = f"cannot join this Ray cluster: {' '.join(str(error).split()).rstrip('.')}"
             raise bad_input(address, None, cause, "Check it with `ray status`") from error
         resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         models = sorted({key for node in resources for key in node if key.startswith("accelerator_type:")})
@@ -88,6 +88,5 @@ def _check_reachable(address: str) -> None:
         raise bad_input(address, None, f"no Ray cluster answers here: {error}", remedy) from error
 
 
-def _quieten() -> None:
+def _switch_off_telemetry() -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")

@@ -15,6 +15,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from search._conductor import Conductor
+from search._errors import SweepError
 from search._plan import Plan
 from search._ray.trainable import Job, Leader
 from search._trial import Lost
@@ -32,7 +33,7 @@ def run_trials(plan: Plan, conductor: Conductor) -> None:
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     # Tune's own folder is scratch: nothing is ever restored from it.
     with tempfile.TemporaryDirectory(prefix="yolosweep-", ignore_cleanup_errors=True) as scratch:
-        tune.Tuner(
+        tuner = tune.Tuner(
             tune.with_parameters(Leader, project=plan.inputs.project),
             tune_config=tune.TuneConfig(
                 search_alg=_Source(plan, conductor),
@@ -48,7 +49,14 @@ def run_trials(plan: Plan, conductor: Conductor) -> None:
                 callbacks=[_Watch(conductor)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
-        ).fit()
+        )
+        try:
+            tuner.fit()
+        except tune.TuneError as error:
+            # Tune wraps whatever our scheduler raises.
+            if isinstance(error.__context__, InputError | SweepError):
+                raise error.__context__ from None
+            raise
 
 
 class _Unsaved:

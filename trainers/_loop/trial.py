@@ -79,6 +79,7 @@ class _Trial:
         self._memory = PeakMemory(group.device)
         self._learner = Learner(project, spec, group)
         self._speed = SpeedMeter(monitor.energy_j)
+        self._loss = math.nan
         self._updates = spec.schedule.images // spec.layout.global_batch
 
     def run(self) -> Iterator[Report]:
@@ -89,26 +90,26 @@ class _Trial:
         start_up = min(_START_UP_UPDATES, last - 1)
         done = 0
         for stop in sorted({start_up, *evaluations, last} - {0}):
-            for progress in self._stretch(done, stop, steady=done >= start_up):
-                yield progress
-                if not (math.isfinite(progress.loss) and learner.is_finite()):
-                    yield Diverged(f"the loss or the weights were not finite at {progress.images_seen:,} images")
-                    return
+            problem = yield from self._stretch(done, stop, steady=done >= start_up)
+            evaluated = None
+            if not problem and (stop in evaluations or stop == last):
+                evaluated = self._evaluate()
+                problem = None if evaluated else "the batch-norm statistics"
+            # After the evaluation, so that the peak memory at this step includes it.
+            yield self._progress()
+            if problem:
+                yield Diverged(f"{problem} became NaN or infinite by {learner.images_seen:,} images")
+                return
+            if evaluated:
+                yield evaluated
             done = stop
-            if stop in evaluations or stop == last:
-                began = time.perf_counter()
-                calibrate(learner, self._stream, spec, self._group)
-                if not all(buffer.isfinite().all() for buffer in learner.network.buffers()):
-                    yield Diverged(f"the batch-norm statistics overflowed at {learner.images_seen:,} images")
-                    return
-                score = validate(learner, self._project, spec, self._group)
-                eval_s = max(self._group.gather(time.perf_counter() - began))
-                peak = _over_ranks(max, self._group.gather(self._memory.mib()))
-                yield Evaluated(learner.images_seen, score, eval_s, peak)
         yield Finished(b"" if self._group.rank else learner.network.weights(learner.images_seen).to_bytes())
 
-    def _stretch(self, done: int, stop: int, steady: bool) -> Iterator[Progress]:
-        """Trains up to update number `stop` without a pause."""
+    def _stretch(self, done: int, stop: int, steady: bool) -> Generator[Progress, None, str | None]:
+        """Trains up to update number `stop` without a pause. Returns early with whatever is no longer finite.
+
+        The report for the last window is left to the caller.
+        """
         learner, global_batch = self._learner, self._spec.layout.global_batch
         interval = max(1, min(_MOST_UPDATES_PER_REPORT, self._updates // _REPORTS))
         self._group.gather(None)  # All ranks start their clocks together.
@@ -117,11 +118,25 @@ class _Trial:
         for update in range(done + 1, stop + 1):
             learner.update(batches)
             self._monitor.images_seen = learner.images_seen
-            if update % interval == 0 or update == stop:
-                self._group.wait_for_device()
-                self._speed.mark((update - done) * global_batch, steady)
-                done = update
-                yield self._progress(update)
+            if update % interval and update != stop:
+                continue
+            self._group.wait_for_device()
+            self._speed.mark((update - done) * global_batch, steady)
+            done = update
+            self._loss = learner.take_loss()
+            if not (math.isfinite(self._loss) and learner.is_finite()):
+                return "the loss or the weights"
+            if update != stop:
+                yield self._progress()
+        return None
+
+    def _evaluate(self) -> Evaluated | None:
+        """None if the batch-norm statistics are not finite."""
+        learner, began = self._learner, time.perf_counter()
+        if not calibrate(learner, self._stream, self._spec, self._group):
+            return None
+        score = validate(learner, self._project, self._spec, self._group)
+        return Evaluated(learner.images_seen, score, max(self._group.gather(time.perf_counter() - began)))
 
     def _requests(self, done: int, stop: int) -> Iterator[Request]:
         spec, layout = self._spec, self._spec.layout
@@ -132,7 +147,7 @@ class _Trial:
             for first in range(mine, mine + share, layout.micro_batch):
                 yield Request(first, layout.micro_batch, shape)
 
-    def _progress(self, updates: int) -> Progress:
+    def _progress(self) -> Progress:
         speed, monitor = self._speed, self._monitor
         ranks = self._group.gather(
             _RankMeters(
@@ -147,8 +162,8 @@ class _Trial:
         )
         return Progress(
             images_seen=self._learner.images_seen,
-            updates=updates,
-            loss=self._learner.take_loss(),
+            updates=self._learner.images_seen // self._spec.layout.global_batch,
+            loss=self._loss,
             learning_rate=self._learner.learning_rate,
             train_s=max(rank.train_s for rank in ranks),
             images_per_s=_over_ranks(min, [rank.images_per_s for rank in ranks]),

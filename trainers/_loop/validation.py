@@ -13,16 +13,18 @@ _CALIBRATION_IMAGES = 512
 
 
 @torch.no_grad()
-def calibrate(learner: Learner, stream: Stream, spec: TrialSpec, group: Group) -> None:
+def calibrate(learner: Learner, stream: Stream, spec: TrialSpec, group: Group) -> bool:
     """Replaces the batch-norm running statistics with the averages that the current weights produce.
 
     Darknet's running average spans about 100 micro-batches. In a short or large-batch trial that
     reaches far back into training, and mAP would rank the lag. Here every trial averages over the
     same images. Training never reads these statistics, so it is not disturbed.
+
+    Returns whether the averages are finite.
     """
     norms = learner.norms
     if not norms:
-        return
+        return True
     micro_batch, shape = spec.layout.micro_batch, learner.network.architecture.input
     firsts = range(0, _CALIBRATION_IMAGES, micro_batch)
     mine = firsts[group.rank :: group.size]
@@ -40,6 +42,7 @@ def calibrate(learner: Learner, stream: Stream, spec: TrialSpec, group: Group) -
     group.add_up(pooled)
     for statistic, part in zip(statistics, pooled.split([len(s) for s in statistics]), strict=True):
         statistic.copy_(part)
+    return bool(pooled.isfinite().all())
 
 
 def validate(learner: Learner, project: Project, spec: TrialSpec, group: Group) -> Score:

@@ -1,0 +1,18 @@
+"""Hand-made trials and plans."""
+
+from search._hardware import Hardware, Node
+from search._plan import make_plan, read_inputs
+from search._trial import Trial
+from tests.search.commands import write_sweep
+
+
+def trial(name, map50=None, speed=100, layout=(1, 64, 1), *, role="search", status="finished", at=6400, **more):
+    """One that was last evaluated at `at` images."""
+    evaluations = [] if map50 is None else [{"images_seen": at, "map50": map50, "map50_95": 0, "eval_s": 1}]
+    fields = {"device": "cuda", "learning_rate": 0.001, "lr_factor": 1, "seed": 0, "evaluations": evaluations}
+    fields |= dict(zip(("gpus", "global_batch", "subdivisions"), layout, strict=True))
+    return Trial(id=name, role=role, status=status, map50=map50, images_per_s=speed, **fields | more)
+
+
+def plan_of(folder, text, gpus=4, cpus=16, cfg=None):
+    return make_plan(read_inputs(write_sweep(folder, text, cfg)), Hardware((Node(cpus, gpus),)))

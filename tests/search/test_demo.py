@@ -1,0 +1,196 @@
+"""The demo, run once for real: Ray, Optuna, MLflow and gloo ranks."""
+
+import ipaddress
+import json
+import signal
+import socket
+import sqlite3
+import sys
+import time
+import urllib.request
+from contextlib import closing, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import cv2
+import numpy as np
+import psutil
+import pytest
+import torch
+from mlflow import MlflowClient
+
+from search._cli import main
+from search._scaling import Baseline
+from tests.search.commands import result_of, started, wait_for, yolosweep
+from tests.support import DEMO_CFG, ROOT
+from trainers._darknet.architecture import read_architecture
+from trainers._darknet.cfg import read_cfg
+from trainers._darknet.recipe import read_recipe
+from trainers._darknet.weights import read_weights
+from trainers._data.reading import read_dataset
+from trainers._evaluation.detection import detect
+from trainers._network.boxes import iou
+from trainers._network.network import Network
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory, demo_data):
+    work = tmp_path_factory.mktemp("demo")
+    folder, addresses, programs, snapshots = work / "sweeps" / "demo", set(), set(), []
+    with started([sys.executable, "-m", "search.run", ROOT / "sweep.yaml"], work) as command:
+        while command.process.poll() is None:
+            for process in command.processes():
+                programs.add(" ".join(process.info["cmdline"] or []))
+                with suppress(psutil.Error):
+                    for connection in process.net_connections():
+                        addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+            with suppress(FileNotFoundError):
+                snapshots.append(result_of(folder))
+            time.sleep(2)
+        output = command.finish()
+    result = result_of(folder)
+    trials = {trial["id"]: trial for trial in result["trials"]}
+    return SimpleNamespace(**locals(), best=trials[result["best"]])
+
+
+def test_the_winner_has_learned_and_is_the_soonest_of_those_accurate_enough(demo):
+    baseline = demo.trials[demo.result["baseline"]]
+    good = [t for t in demo.trials.values() if t["status"] == "finished" and t["map50"] >= baseline["map50"] - 0.02]
+    assert (demo.result["format"], demo.result["status"]) == (1, "finished")
+    assert demo.best["map50"] >= 0.7
+    assert demo.best in good
+    assert demo.best["predicted_time_s"] == min(trial["predicted_time_s"] for trial in good)
+
+
+def test_the_controls_run_to_the_end_and_every_trial_is_valid(demo):
+    keys = ("role", "status", "gpus", "global_batch", "subdivisions", "learning_rate", "images_seen", "updates")
+    assert [tuple(demo.trials[name][key] for key in keys) for name in ("t000", "t001")] == [
+        ("baseline", "finished", 1, 16, 2, 0.004, 12800, 800),
+        ("linear", "finished", 2, 32, 2, 0.008, 12800, 400),
+    ]
+    assert len(demo.trials) == 8
+    for trial in demo.trials.values():
+        assert trial["status"] in ("finished", "pruned", "diverged")
+        assert trial["micro_batch"] * trial["gpus"] * trial["subdivisions"] == trial["global_batch"]
+        assert trial["learning_rate"] == pytest.approx(0.004 * trial["global_batch"] / 16 * trial["lr_factor"])
+        assert trial["images_seen"] == trial["updates"] * trial["global_batch"]
+        assert (trial["device"], trial["energy_j"], trial["predicted_gpu_hours"]) == ("cpu", None, None)
+    assert demo.best["images_per_s"] == pytest.approx(12800 / demo.best["train_s"], rel=0.3)
+
+
+def test_the_result_follows_the_sweep_while_it_runs(demo):
+    running = [snapshot for snapshot in demo.snapshots if snapshot["status"] == "running"]
+    assert len({len(snapshot["trials"]) for snapshot in running}) > 2
+    assert {snapshot["best"] for snapshot in running} == {None}
+
+
+def test_the_output_ends_with_the_table_and_the_way_to_mlflow(demo):
+    lines = demo.output.splitlines()
+    assert [line.split()[0] for line in lines if line.startswith(("baseline", "linear", "best"))] == [
+        *("baseline", "linear", "best")
+    ]
+    assert lines[-1].startswith("Open MLflow: ")
+    assert lines[-1].endswith(" ui sweeps/demo")
+    assert "CPU ranks" in demo.output
+    assert [line for line in lines if "GPU" in line and not line.startswith("warning: this machine")] == [
+        "The ranks were CPU processes: their timings say nothing about GPUs."
+    ]
+    assert not any(word in demo.output for word in ("WARNING", "INFO", "Warning", "pid=", "Traceback"))
+
+
+def test_nothing_leaves_this_machine(demo):
+    addresses = [ipaddress.ip_address(address.removeprefix("::ffff:")) for address in demo.addresses]
+    assert addresses
+    assert all(address.is_loopback for address in addresses)
+    assert any("raylet" in program for program in demo.programs)
+    assert not any("UsageStatsHead" in program for program in demo.programs)
+
+
+def test_mlflow_holds_the_sweep(demo):
+    assert demo.result["mlflow"]["tracking_uri"] == f"sqlite:///{demo.work}/mlruns/mlflow.db"
+    client = MlflowClient(demo.result["mlflow"]["tracking_uri"])
+    parent = client.get_run(demo.result["mlflow"]["run_id"])
+    assert len(client.search_runs([demo.result["mlflow"]["experiment_id"]])) == 9
+    assert (parent.info.status, parent.data.tags["best"]) == ("FINISHED", demo.best["id"])
+    for name in ("best.cfg", "best.weights", "result.json"):
+        copy = Path(client.download_artifacts(parent.info.run_id, name, demo.work))
+        assert copy.read_bytes() == (demo.folder / name).read_bytes()
+    for trial in demo.trials.values():
+        run = client.get_run(trial["mlflow_run_id"])
+        assert run.info.status != "RUNNING"
+        assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
+        assert (run.data.tags["status"], run.data.tags["role"]) == (trial["status"], trial["role"])
+        assert run.data.tags["torch"] == torch.__version__
+        assert {"ray", "optuna", "mlflow", "device_name", "precision"} < set(run.data.tags)
+        for key in ("gpus", "global_batch", "subdivisions", "micro_batch", "learning_rate", "lr_factor", "seed"):
+            assert float(run.data.params[key]) == trial[key]
+        for key in ("map50", "map50_95", "images_per_s", "peak_memory_mib", "train_s", "data_wait_share"):
+            assert run.data.metrics.get(key) == trial[key], key
+    curves = {key: client.get_metric_history(demo.trials["t000"]["mlflow_run_id"], key) for key in ("map50", "loss")}
+    assert sorted(point.step for point in curves["map50"]) == [3200, 6400, 9600, 12800]
+    loss = [point.value for point in sorted(curves["loss"], key=lambda point: point.step)]
+    assert len(loss) > 40
+    assert loss[-1] < loss[0] / 10
+
+
+def test_the_record_is_versioned(demo):
+    with closing(sqlite3.connect(demo.folder / "sweep.db")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        stored = {name: json.loads(text) for name, text in database.execute("SELECT * FROM trials")}
+    assert all(stored[name].items() <= trial.items() for name, trial in demo.trials.items())
+
+
+def test_the_best_cfg_reads_back_as_the_winner(demo):
+    recipe = read_recipe(read_cfg(demo.folder / "best.cfg"))
+    read = Baseline.of(recipe, demo.best["gpus"], "alexeyab")
+    assert (read.layout.global_batch, read.layout.subdivisions, read.learning_rate) == tuple(
+        demo.best[key] for key in ("global_batch", "subdivisions", "learning_rate")
+    )
+    assert recipe.schedule.images == 12800
+    assert DEMO_CFG.read_text().splitlines()[0] in (demo.folder / "best.cfg").read_text()
+
+
+def test_eval_gives_the_winners_map(demo, capsys):
+    assert main(["eval", str(demo.folder / "best.cfg"), str(demo.folder / "best.weights"), "demo", "--json"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["map50"] == pytest.approx(demo.best["map50"], abs=1e-3)
+    assert scores["map50_95"] == pytest.approx(demo.best["map50_95"], abs=1e-3)
+    assert [entry["name"] for entry in scores["classes"]] == ["disc", "square", "triangle"]
+
+
+@pytest.mark.skipif(not hasattr(cv2.dnn, "readNetFromDarknet"), reason="needs OpenCV 4")
+def test_opencv_loads_the_winner_and_gives_our_detections(demo, demo_data):
+    cfg, weights = demo.folder / "best.cfg", demo.folder / "best.weights"
+    architecture = read_architecture(read_cfg(cfg))
+    network = Network(architecture)
+    network.load(read_weights(weights, architecture, whole=True))
+    paths = read_dataset(demo_data).val.images[:40]
+    opencv = cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
+    compared = 0
+    for path, ours in zip(paths, detect(network, paths, 8, 1), strict=True):
+        opencv.setInput(cv2.dnn.blobFromImage(cv2.imread(path), 1 / 255, (64, 64), swapRB=True))
+        [rows] = opencv.forward(opencv.getUnconnectedOutLayersNames())
+        # OpenCV gives every position, before suppression.
+        theirs = np.array([[*row[:4], row[5 + c], c] for row in rows for c in range(3) if row[5 + c] > 0.25])
+        for detection in ours[ours[:, 4] > 0.3]:
+            assert np.abs(theirs - detection).max(axis=1).min() < 2e-3
+            compared += 1
+        for candidate in theirs:
+            rivals = ours[(ours[:, 5] == candidate[5]) & (ours[:, 4] > candidate[4] - 2e-3)]
+            assert iou(torch.tensor(rivals[:, :4]), torch.tensor(candidate[:4]).float()).max() > 0.45
+    assert compared > 40
+
+
+def test_ui_serves_the_sweep_from_any_folder(demo, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={demo.best['mlflow_run_id']}"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with started(yolosweep("ui", demo.folder, "--port", port), tmp_path) as command:
+        run = wait_for(lambda: json.load(opener.open(url, timeout=30)))["run"]
+        listening = [c.laddr.ip for p in command.processes() for c in p.net_connections() if c.status == "LISTEN"]
+        command.process.send_signal(signal.SIGTERM)
+    assert run["info"]["run_name"].startswith(demo.best["id"])
+    assert set(listening) == {"127.0.0.1"}

@@ -1,0 +1,133 @@
+"""Real sweeps in which something goes wrong."""
+
+import os
+import resource
+import secrets
+import shutil
+import signal
+import socket
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.search.commands import result_of, started, wait_for, write_sweep, yolosweep
+from tests.support import demo_text
+
+pytestmark = pytest.mark.slow
+RUN = yolosweep("run", "sweep.yaml", "--out", "out")
+
+
+def outcomes(result):
+    return [(trial["role"], trial["status"]) for trial in result["trials"]]
+
+
+def run_statuses(result):
+    runs = MlflowClient(result["mlflow"]["tracking_uri"]).search_runs([result["mlflow"]["experiment_id"]])
+    return sorted(run.info.status for run in runs)
+
+
+def has_trained(folder, trial):
+    with closing(sqlite3.connect(folder / "sweep.db")) as database:
+        return database.execute("SELECT count(*) FROM points WHERE trial = ?", [trial]).fetchone()[0]
+
+
+def test_out_of_memory_is_an_outcome_that_rules_out_layouts(tmp_path):
+    # A detour of 4 MiB per image, which a micro-batch of 1,024 cannot allocate under the limit below.
+    cfg = demo_text(batch=2, subdivisions=1).replace(
+        "[shortcut]", "[upsample]\nstride=23\n[route]\nlayers=-2\n[shortcut]"
+    )
+    sweep = "search: {gpus: [1], global_batch: [2, 1024], subdivisions: [1]}\nbudget: {trials: 3, images: 1024}"
+    write_sweep(tmp_path, f"{sweep}\nmax_concurrent: 1", cfg.replace("from=-2", "from=-4"))
+    limit = (4 * 2**30,) * 2
+    with started(RUN, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, limit)) as command:
+        command.finish()
+    result = result_of(tmp_path / "out")
+    assert outcomes(result)[:2] == [("baseline", "finished"), ("linear", "oom")]
+    assert "allocate" in result["trials"][1]["reason"]
+    assert result["trials"][1]["images_per_s"] is None
+    assert result["trials"][2]["micro_batch"] == 2
+    assert result["trials"][2]["status"] in ("finished", "pruned")
+
+
+def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(tmp_path):
+    sweep = "search: {gpus: [1, 4096], global_batch: [16, 32], subdivisions: [2]}\nbudget: {trials: 4, images: 1600}"
+    write_sweep(tmp_path, sweep, demo_text(learning_rate=1000000))
+    with started(RUN, tmp_path) as command:
+        output = command.finish()
+    result = result_of(tmp_path / "out")
+    assert "sweep.yaml:3: there is room for" in output.partition("t000")[0]
+    assert {trial["status"] for trial in result["trials"]} == {"diverged"}
+    assert (result["status"], result["best"]) == ("finished", None)
+    assert "diverged" in result["reason"]
+    assert not (tmp_path / "out" / "best.cfg").exists()
+
+
+def test_a_killed_rank_fails_its_trial_alone(tmp_path):
+    write_sweep(tmp_path, "search: {gpus: [1], global_batch: [32]}\nbudget: {trials: 2}\nmax_concurrent: 1")
+    with started(RUN, tmp_path) as command:
+        wait_for(lambda: result_of(tmp_path / "out") and has_trained(tmp_path / "out", "t000"))
+        [rank] = [process for process in command.processes() if "ray::Rank" in " ".join(process.info["cmdline"])]
+        rank.kill()
+        command.finish()
+    result = result_of(tmp_path / "out")
+    assert outcomes(result) == [("baseline", "failed"), ("linear", "finished")]
+    assert result["best"] == "t001"
+    assert "The baseline crashed" in result["reason"]
+    assert run_statuses(result) == ["FAILED", "FINISHED", "FINISHED"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_an_interrupted_sweep_leaves_nothing_running(tmp_path, number):
+    write_sweep(tmp_path, "search: {gpus: [1]}\nbudget: {images: 10000000}\nmax_concurrent: 1")
+    with started(RUN, tmp_path) as command:
+        wait_for(lambda: result_of(tmp_path / "out") and has_trained(tmp_path / "out", "t000"))
+        with started([*RUN, "--fresh"], tmp_path) as second:
+            assert "another process is running the sweep" in second.finish(2)
+        # As `timeout` does it: the driver, and then all of its process group.
+        command.process.send_signal(number)
+        os.killpg(command.process.pid, number)
+        assert "Traceback" not in command.finish(130)
+    result = result_of(tmp_path / "out")
+    assert (result["status"], result["best"]) == ("interrupted", None)
+    assert outcomes(result) == [("baseline", "interrupted")]
+    assert run_statuses(result) == ["KILLED", "KILLED"]
+
+
+def test_an_image_that_cannot_be_decoded_stops_the_sweep_with_its_name(tmp_path, demo_data):
+    shutil.copytree(demo_data.parent, tmp_path / "data")
+    broken = tmp_path / "data" / "train" / "0007.jpg"
+    broken.write_bytes(broken.read_bytes()[:100])
+    sweep = write_sweep(tmp_path, "")
+    sweep.write_text(sweep.read_text().replace("demo", "data/data.yaml"))
+    with started(RUN, tmp_path) as command:
+        output = command.finish(2)
+    assert output.splitlines()[-1].startswith(f"error: {broken}: cannot be decoded")
+    assert "Traceback" not in output
+
+
+def test_a_trial_spans_the_nodes_of_a_cluster_that_stays_up(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    cluster = (
+        "import time, ray._private.node, ray.cluster_utils\n"
+        "ray._private.node.Node.start_api_server = lambda *_, **__: None\n"
+        "cluster = ray.cluster_utils.Cluster()\n"
+        f"cluster.add_node(num_cpus=1, gcs_server_port={port})\n"
+        "cluster.add_node(num_cpus=1)\n"
+        "print('ready', flush=True)\n"
+        "time.sleep(600)\n"
+    )
+    local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
+    local |= {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    local |= {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}  # PyTorch's TCP store looks its peers up.
+    write_sweep(tmp_path, "search: {gpus: [1, 2, 3]}\nbudget: {trials: 2, images: 640}")
+    with started([sys.executable, "-c", cluster], tmp_path, local) as nodes:
+        wait_for(lambda: "ready" in nodes.output)
+        with started([*RUN, "--address", f"127.0.0.1:{port}"], tmp_path, local) as command:
+            assert "there is room for 2 CPU ranks, not for 3" in command.finish()
+        assert sum(process.name() == "raylet" for process in nodes.processes()) == 2
+    trials = result_of(tmp_path / "out")["trials"]
+    assert [(trial["gpus"], trial["status"]) for trial in trials] == [(1, "finished"), (2, "finished")]

@@ -1,0 +1,149 @@
+"""Ranking, pruning and proposals, on hand-made trials."""
+
+import math
+from statistics import median
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from search._policy.proposals import propose
+from search._policy.pruning import reason_to_prune, rungs
+from search._policy.ranking import Workload, rank
+from search._policy.space import Space, valid_layouts
+from search._sweep_file import Goal, Range
+from tests.search.builders import trial
+from trainers._contract import Layout
+from trainers._darknet.schedule import Schedule
+
+WORKLOAD = Workload(images=100_000, evaluations=10)
+BASELINE = trial("base", 0.80, role="baseline", power_w=300)
+
+
+def winner(*trials, **goal):
+    best = rank(trials, WORKLOAD, Goal(**goal)).best
+    return best and best.id
+
+
+@pytest.mark.parametrize(
+    ("optimize", "expected"),
+    [("time", "fast"), ("gpu_hours", "lean"), ("cost", "lean"), ("energy", "cool"), ("map", "exact")],
+)
+def test_the_winner_meets_the_goal_among_those_accurate_enough(optimize, expected):
+    trials = [
+        BASELINE,
+        trial("fast", 0.79, 350, (4, 256, 1), power_w=1200),
+        trial("lean", 0.80, 150, (1, 128, 1), power_w=400),
+        trial("cool", 0.80, 90, (1, 64, 2), power_w=100),
+        trial("exact", 0.85, 50, (1, 64, 4), power_w=300),
+        trial("inaccurate", 0.789, 9000, (1, 512, 1), power_w=1),
+        trial("stopped", 0.9, 9000, (1, 1024, 1), status="pruned", power_w=1),
+    ]
+    assert winner(*trials, optimize=optimize, price_per_gpu_hour=2) == expected
+
+
+def test_a_projection_covers_the_whole_recipe_and_its_evaluations():
+    ranking = rank([trial("a", 0.8, 100, (2, 64, 1), power_w=500)], WORKLOAD, Goal(price_per_gpu_hour=3.6))
+    [projection] = ranking.projections.values()
+    assert (projection.time, projection.energy) == (1010, 505_000)
+    assert (projection.gpu_hours, projection.cost) == pytest.approx((2020 / 3600, 2.02))
+
+
+@pytest.mark.parametrize(("images", "train_images", "evaluations"), [(64_000, 200, 10), (64_000, 4000, 4), (640, 9, 1)])
+def test_a_whole_training_is_evaluated_as_often_as_by_darknet(images, train_images, evaluations):
+    assert Workload.of(images, 0, 64, train_images).evaluations == evaluations
+
+
+def test_timing_noise_cannot_beat_the_baseline_on_its_own_layout():
+    assert winner(BASELINE, trial("lucky", 0.81, 108)) == "base"
+
+
+def test_speed_wins_nothing_among_trials_that_learned_nothing():
+    assert winner(trial("base", 0.04, role="baseline"), trial("fast", 0.049, 900, (4, 256, 1))) is None
+    assert winner(trial("base", 0.051, role="baseline"), trial("fast", 0.045, 900, (4, 256, 1))) == "base"
+
+
+@pytest.mark.parametrize("failure", [{"status": "diverged"}, {"status": "oom"}, {"map50": 0.01}], ids=str)
+def test_the_best_map_stands_in_for_a_failed_baseline(failure):
+    others = [trial("exact", 0.8, 50, (1, 64, 2)), trial("near", 0.795, 60, (1, 128, 1))]
+    assert winner(trial("base", role="baseline", **failure), *others, trial("far", 0.5, 900, (4, 256, 1))) == "near"
+
+
+@pytest.mark.parametrize(("warmup", "expected"), [(1000, (2000, 4000)), (2000, (4000,)), (4000, ())])
+def test_rungs_come_after_warm_up(warmup, expected):
+    assert rungs(Schedule(images=8000, warmup=warmup)) == expected
+
+
+@pytest.mark.parametrize(
+    ("mine", "others", "pruned"),
+    [
+        (trial("a", 0.3), [], False),
+        (trial("a", 0.3), [trial("b", 0.6)], True),
+        (trial("a", 0.3), [trial("b", 0.6), trial("c", 0.1)], False),
+        (trial("a", 0.3), [trial("b", 0.6), trial("c", 0.5), trial("d", 0.1)], True),
+        (trial("a", 0.595), [trial("b", 0.6)], False),
+        (trial("a", 0.3, role="linear"), [trial("b", 0.6)], False),
+        (trial("a", 0.3, role="baseline"), [trial("b", 0.6)], False),
+        (trial("a", 0.3, layout=(1, 256, 1)), [BASELINE], False),
+        (trial("a", 0.3), [trial("b", 0.6, at=12800)], False),
+        (trial("a", 0.8), [trial("b", 0.9), trial("c", 0.9), BASELINE], False),
+        (trial("a", 0.0), [trial("b", 0.04)], False),
+        (trial("a", 0.3), [trial("b", 0.6), trial("c", 0.6), trial("d", 0.0, role="baseline")], True),
+    ],
+)
+def test_only_hopeless_search_trials_are_pruned(mine, others, pruned):
+    assert bool(reason_to_prune(mine, [mine, *others], 6400 - 10, 0.01)) == pruned
+
+
+COUNTS = st.lists(st.integers(1, 48), min_size=1, max_size=4, unique=True)
+
+
+@given(COUNTS, COUNTS, COUNTS)
+def test_layouts_are_all_those_with_a_whole_micro_batch(gpus, batches, subdivisions):
+    expected = {(n, n * s * m, s) for n in gpus for s in subdivisions for m in range(1, 49) if n * s * m in batches}
+    assert set(valid_layouts(gpus, batches, subdivisions)) == {Layout(*layout) for layout in expected}
+
+
+SPACE = Space(valid_layouts([1, 2], [64, 128], [1, 2]), Range())
+
+
+def proposal(trials, seed=0, space=SPACE, explore=False):
+    return propose(space, trials, rank(trials, WORKLOAD, Goal()), Goal(), seed, explore)
+
+
+def test_out_of_memory_rules_out_every_micro_batch_as_large():
+    trials = [BASELINE, trial("big", layout=(2, 128, 1), status="oom")]
+    assert {proposal(trials, seed).layout.micro_batch for seed in range(30)} == {16, 32}
+    assert proposal([*trials, trial("small", layout=(2, 64, 2), status="oom")]) is None
+
+
+def test_divergence_lowers_the_rates_tried_at_its_batch():
+    trials = [BASELINE, trial("hot", layout=(2, 128, 1), status="diverged", lr_factor=0.5)]
+    candidates = [proposal(trials, seed) for seed in range(40)]
+    assert 0.25 <= max(c.lr_factor for c in candidates if c.layout.global_batch == 128) <= 0.35
+    assert max(c.lr_factor for c in candidates) > 1
+
+
+def test_exploring_takes_an_untried_layout_and_a_fixed_rate_is_never_repeated():
+    tried = [trial(f"t{n}", 0.8, layout=(x.gpus, x.global_batch, x.subdivisions)) for n, x in enumerate(SPACE.layouts)]
+    assert proposal(tried[1:], explore=True).layout == SPACE.layouts[0]
+    fixed = Space(SPACE.layouts, Range(low=1, high=1))
+    assert proposal(tried[1:], space=fixed).layout == SPACE.layouts[0]
+    assert proposal(tried, space=fixed) is None
+
+
+def test_controls_outside_the_range_and_running_trials_are_accepted():
+    trials = [BASELINE, *(trial(f"t{n}", 0.8) for n in range(4)), trial("now", status="running")]
+    assert 2 <= proposal(trials, space=Space(SPACE.layouts, Range(low=2, high=3))).lr_factor <= 3
+
+
+def test_the_search_closes_in_on_a_planted_optimum():
+    space, misses = Space((Layout(2, 128, 1),), Range(low=1 / 64, high=16)), []
+    for seed in range(10):
+        trials = [BASELINE]
+        for number in range(20):
+            factor = proposal(trials, seed, space).lr_factor
+            map50 = 0.8 - 0.02 * abs(math.log2(factor / 0.1))
+            trials.append(trial(f"t{number}", map50, 200, (2, 128, 1), lr_factor=factor))
+        misses += [abs(math.log2(late.lr_factor / 0.1)) for late in trials[-8:]]
+    assert median(misses) < 1.2, "drawing at random would miss by 2.5"

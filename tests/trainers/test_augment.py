@@ -1,0 +1,130 @@
+"""Augmentation, checked on the pixels: a label must frame what it named."""
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from tests.support import demo_project
+from trainers._darknet.architecture import Shape
+from trainers._darknet.recipe import Augmentation
+from trainers._data.augment import distort_colour, draw_crop, draw_example
+from trainers._data.dataset import Split
+from trainers._data.stream import Request, Stream, input_shape
+
+SHAPE = Shape(3, 96, 128)
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    """One black picture with a white rectangle off its centre."""
+    path = str(tmp_path_factory.mktemp("augment") / "a.png")
+    image = np.zeros((200, 400, 3), np.uint8)
+    image[40:120, 80:200] = 255
+    cv2.imwrite(path, image)
+    return Split.of([(path, np.float32([[0, 0.35, 0.4, 0.3, 0.4]]))])
+
+
+def examples(split, count=150, shape=SHAPE, **settings):
+    return [draw_example(split, Augmentation(**settings), shape, np.random.default_rng(n)) for n in range(count)]
+
+
+def wrong_share(image, boxes):
+    """Of the pixels that are white outside every box, or not white inside one. Box edges do not count."""
+    height, width = image.shape[:2]
+    y, x = np.mgrid[:height, :width] + 0.5
+    depth = np.full((height, width), -np.inf)
+    for cx, cy, w, h in boxes[:, 1:] * (width, height, width, height):
+        depth = np.maximum(depth, np.minimum(w / 2 - abs(x - cx), h / 2 - abs(y - cy)))
+    white = image[..., 0] > 128
+    return ((white & (depth < -1.5)) | (~white & (depth > 1.5))).mean()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"jitter": 0.3, "flip": True},
+        {"jitter": 0.1, "resize": 1.5, "letter_box": True, "flip": True},
+        {"jitter": 0.9, "resize": 0.5},
+        {"jitter": 0.3, "resize": 1.5, "flip": True, "mosaic": True, "mosaic_bound": True},
+        {"jitter": 0.3, "mosaic": True, "mosaic_bound": True, "shape": Shape(1, 96, 128)},
+    ],
+    ids=str,
+)
+def test_labels_follow_the_pixels(split, settings):
+    drawn = examples(split, **settings)
+    assert sum(len(boxes) for _, boxes in drawn) > 100
+    for image, boxes in drawn:
+        assert wrong_share(image, boxes) < 0.01
+        assert (boxes[:, 3:] * (128, 96) >= 0.999).all()
+
+
+def test_without_mosaic_bound_labels_reach_into_other_tiles(split):
+    assert max(wrong_share(*example) for example in examples(split, jitter=0.3, mosaic=True)) > 0.03
+
+
+def test_half_of_the_examples_are_flipped_or_are_mosaics(split):
+    [(plain, _)] = examples(split, 1)
+    for settings in ({"flip": True}, {"mosaic": True}):
+        changed = [not np.array_equal(image, plain) for image, _ in examples(split, 400, **settings)]
+        assert np.mean(changed) == pytest.approx(0.5, abs=0.08)
+
+
+def test_max_bounds_the_boxes(split):
+    assert max(len(boxes) for _, boxes in examples(split, jitter=0.3, mosaic=True, max_boxes=2)) == 2
+
+
+def test_letter_box_keeps_proportions_and_pads_with_the_mean(split):
+    [(image, [box])] = examples(split, 1, letter_box=True)
+    assert box[3] * 128 / (box[4] * 96) == pytest.approx(120 / 80)
+    assert image[0, 0, 0] == round(255 * 0.3 * 0.4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "low", "high"),
+    [({"jitter": 0.2}, -80, 80), ({"resize": 2}, -200, 100), ({"resize": 0.5}, -200, 0)],
+    ids=str,
+)
+def test_sides_move_within_darknets_range(settings, low, high):
+    rng = np.random.default_rng(0)
+    crops = np.array([draw_crop(400, 400, Augmentation(**settings), SHAPE, rng) for _ in range(2000)])
+    assert crops.min(axis=0) == pytest.approx([low] * 4, abs=2)
+    assert crops.max(axis=0) == pytest.approx([high] * 4, abs=2)
+    assert (crops[:, 0] == crops[:, 2]).all() == ("resize" in settings), "left and top share resize's draw"
+
+
+@pytest.mark.parametrize(
+    ("distortion", "expected"),
+    [
+        ((1 / 3, 1, 1), (0, 200, 0)),
+        ((-0.2, 1, 1), (200, 0, 0)),
+        ((0, 0.5, 1), (200, 100, 100)),
+        ((0, 1, 2), (255, 0, 0)),
+    ],
+)
+def test_colour_changes_in_hsv(distortion, expected):
+    assert distort_colour(np.uint8([[[200, 0, 0]]]), *distortion)[0, 0] == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize(("side", "smallest", "largest"), [(416, 320, 608), (608, 480, 896)])
+def test_random_spans_darknets_sizes_and_starts_and_ends_at_the_largest(side, smallest, largest):
+    project = demo_project(head="random=1", width=side, height=side, max_batches=20000)
+    sizes = [input_shape(project, project.recipe.schedule, 0, 16 * count).width for count in range(20000)]
+    assert (min(sizes), max(sizes)) == (smallest, largest)
+    assert set(sizes[:10] + sizes[-90:]) == {largest}
+    assert all(len(set(sizes[start : start + 10])) == 1 for start in range(0, 20000, 10))
+
+
+def test_the_stream_depends_on_the_seed_and_not_on_how_it_is_cut_or_loaded():
+    project = demo_project("mosaic=1")
+
+    def drawn(seed, workers, size):
+        stream = Stream(project, seed, workers, pin_memory=False)
+        requests = [Request(first, size, project.architecture.input) for first in range(0, 12, size)]
+        batches = [*stream.load(requests[:1]), *stream.load(requests[1:])]
+        stream.close()
+        return torch.cat([torch.cat([b.images.flatten(1), b.truths.flatten(1)], dim=1) for b in batches])
+
+    assert torch.equal(drawn(0, 0, 6), drawn(0, 2, 2))
+    assert not torch.equal(drawn(0, 0, 6), drawn(1, 0, 6))

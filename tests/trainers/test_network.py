@@ -1,0 +1,117 @@
+"""Stock networks, and the `.weights` format."""
+
+import struct
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import CPU, SHARED, demo_cfg, needs_shared, shared_cases
+from trainers._darknet.architecture import Shape, read_architecture
+from trainers._darknet.audit import audit_keys
+from trainers._darknet.cfg import parse_cfg, read_cfg
+from trainers._darknet.recipe import read_recipe
+from trainers._darknet.weights import Weights, read_weights
+from trainers._errors import InputError
+from trainers._network.loss import HeadLoss
+from trainers._network.network import Network
+
+# The sizes of the files that Darknet writes.
+BYTES = {
+    **{"yolov3": 248007048, "yolov3-tiny": 35434956, "yolov3-spp": 252209544, "yolov4": 257717640},
+    **{"yolov4-tiny": 24251276, "yolov4-tiny-3l": 25336200, "yolov4-csp": 211944840, "yolov4x-mish": 399388168},
+    **{"yolov7": 147898248, "yolov7-tiny": 24967560, "yolov7x": 285638760},
+    **{"yolo-fastest-1.1": 1384268, "yolo-fastest-bccd": 1384268 - 4 * 231 * (97 + 121)},
+}
+DEMO = read_architecture(demo_cfg())
+
+
+def through_a_network(path, architecture):
+    weights = read_weights(path, architecture)
+    network = Network(architecture, seed=1).place(CPU)
+    network.load(weights)
+    layers = {index: arrays for index, arrays in network.weights(0).layers.items() if index in weights.layers}
+    return Weights(layers, weights.seen, weights.version).to_bytes()
+
+
+@pytest.mark.parametrize(
+    "path", shared_cases(SHARED / "darknet-cfg", "*.cfg") + shared_cases(SHARED / "yolo-fastest", "*.cfg")
+)
+def test_a_stock_network_builds_and_takes_gradients(path):
+    # The YOLOv3 cfgs ship with the batch for testing.
+    cfg = parse_cfg(read_cfg(path).edited({"batch": "64"}, {}, ""), path)
+    architecture = read_architecture(cfg)
+    read_recipe(cfg)
+    audit_keys(cfg)
+    assert [warning for warning in cfg.warnings if "letter_box" not in warning] == []
+    network = Network(architecture).place(CPU)
+    assert 20 + 4 * sum(t.numel() for block in network.blocks.values() for t in block.stored()) == BYTES[path.stem]
+    truths = torch.tensor([[[1, 0.5, 0.5, 0.6, 0.4]], [[0, 0, 0, 0, 0]]])
+    heads = zip(architecture.heads, network(torch.rand(2, 3, 64, 96)), strict=True)
+    sum(HeadLoss(head, CPU)(z, truths, Shape(3, 64, 96))[0] for head, z in heads).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+    assert network.blocks[0].kernel.grad.any()
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["yolo-fastest-1.1.weights", "yolo-fastest-1.1.conv.109"])
+def test_published_weights_round_trip_byte_for_byte(name):
+    folder = SHARED / "yolo-fastest"
+    architecture = read_architecture(read_cfg(folder / "yolo-fastest-1.1.cfg"))
+    assert through_a_network(folder / name, architecture) == (folder / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "header", [struct.pack("<3iQ", 0, 2, 5, 2**40), struct.pack("<3iI", 0, 1, 0, 7)], ids=["current", "old"]
+)
+@pytest.mark.parametrize("floats", [25416, 8 * (4 + 27)], ids=["whole", "partial"])
+def test_weights_round_trip_byte_for_byte(tmp_path, header, floats):
+    content = header + np.random.default_rng(0).random(floats, np.float32).tobytes()
+    (tmp_path / "a").write_bytes(content)
+    assert through_a_network(tmp_path / "a", DEMO) == content
+
+
+def test_partial_weights_leave_the_other_layers_at_darknets_initial_values():
+    network = Network(DEMO)
+    network.load(Weights({0: Network(DEMO, seed=5).weights(0).layers[0]}))
+    assert torch.equal(network.blocks[0].kernel, Network(DEMO, seed=5).blocks[0].kernel)
+    assert network.blocks[3].kernel.abs().max().item() == pytest.approx((2 / (32 * 9)) ** 0.5, rel=0.01)
+    assert not network.blocks[6].bias.any()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda good: b"<!DOCTYPE html><html><body>Not found", "not a Darknet .weights file"),
+        (lambda good: b"", "not a Darknet .weights file"),
+        (lambda good: good[:20], "ends inside layer 0"),
+        (lambda good: good[:-4], "ends inside layer 6"),
+        (lambda good: good + bytes(8), "8 bytes more"),
+        (lambda good: good[:-4] + struct.pack("<f", np.nan), "layer 6 holds NaN"),
+        (lambda good: good[:116] + struct.pack("<f", -1) + good[120:], "negative variance"),
+        (lambda good: good[: 20 + 4 * 8 * 31], "ends before layer 1"),
+    ],
+)
+def test_unfit_weights_are_refused(tmp_path, damage, message):
+    (tmp_path / "a").write_bytes(damage(Network(DEMO).weights(0).to_bytes()))
+    with pytest.raises(InputError, match=message):
+        read_weights(tmp_path / "a", DEMO, whole=True)
+
+
+@pytest.mark.parametrize("kind", ["mse", "iou", "giou", "diou", "ciou"])
+def test_the_loss_reads_no_value_on_the_host(kind):
+    """A meta tensor has no values: any `.item()`, `if` or shape that depended on one would raise."""
+    head = read_architecture(demo_cfg(head="iou_thresh=.2\nobjectness_smooth=1", iou_loss=kind)).heads[0]
+    meta = torch.device("meta")
+    z, truths = torch.empty(4, 16, 8, 8, device=meta), torch.empty(4, 7, 5, device=meta)
+    assert HeadLoss(head, meta).delta(z, truths, DEMO.input).shape == z.shape
+
+
+def test_the_gradient_is_minus_delta_times_delta_normalizer():
+    loss = HeadLoss(read_architecture(demo_cfg(head="delta_normalizer=3")).heads[0], CPU)
+    z = torch.randn(1, 16, 8, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    truths = torch.tensor([[[2, 1.0, 1.0, 0.3, 0.3]]])  # On the very edge, which is still in the last cell.
+    loss(z, truths, DEMO.input)[0].backward()
+    delta = loss.delta(z, truths, DEMO.input)
+    torch.testing.assert_close(z.grad, -3 * delta)
+    assert delta[0, 4, 7, 7] > 0

@@ -1,0 +1,40 @@
+"""The GPU monitor, on a stand-in for the driver. test_gpu.py runs it on a real card."""
+
+import time
+from itertools import count
+from types import SimpleNamespace
+
+import pynvml
+
+from trainers._meters.nvml import GpuMonitor
+
+
+def test_a_card_is_found_by_uuid_and_read_in_our_units(monkeypatch):
+    def unsupported(_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    uuids, millijoules = ["GPU-a", "GPU-b"], count(7000, 2000)
+    driver = {
+        "nvmlInit": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "1",
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": int,
+        "nvmlDeviceGetHandleByUUID": uuids.index,
+        "nvmlDeviceGetUUID": uuids.__getitem__,
+        "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=[10, 90][card]),
+        "nvmlDeviceGetMemoryInfo": lambda _: SimpleNamespace(used=3 * 2**20),
+        "nvmlDeviceGetPowerUsage": unsupported,
+        "nvmlDeviceGetTotalEnergyConsumption": lambda _: next(millijoules),
+    }
+    for name, function in driver.items():
+        monkeypatch.setattr(pynvml, name, function)
+    monitor = GpuMonitor("GPU-b", rank=0)
+    monitor.images_seen = 64
+    monitor.start()
+    deadline = time.monotonic() + 30
+    while not (samples := monitor.drain()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    monitor.close()
+    first = samples[0]
+    assert (first.images_seen, first.utilization_percent, first.memory_mib) == (64, 90, 3)
+    assert (first.power_w, first.energy_j) == (None, 2)
