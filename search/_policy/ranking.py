@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, median_low
 
 from search._sweep_file import Goal
 from search._trial import Trial
@@ -59,7 +59,8 @@ def project(trials: Sequence[Trial], workload: Workload, goal: Goal) -> dict[Lay
     projections = {}
     for layout, group in timed.items():
         images_per_s = median(trial.images_per_s or 0 for trial in group)
-        eval_s = median(evaluation["eval_s"] for trial in group for evaluation in trial.evaluations)
+        # The lower median, because a process's first evaluation also selects its kernels.
+        eval_s = median_low(evaluation["eval_s"] for trial in group for evaluation in trial.evaluations)
         time = workload.images / images_per_s + workload.evaluations * eval_s
         gpu_hours = layout.gpus * time / 3600
         powers = [trial.power_w for trial in group if trial.power_w]

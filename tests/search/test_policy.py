@@ -49,6 +49,12 @@ def test_a_projection_covers_the_whole_recipe_and_its_evaluations():
     assert (projection.gpu_hours, projection.cost) == pytest.approx((2020 / 3600, 2.02))
 
 
+def test_a_slow_first_evaluation_is_not_projected():
+    evaluations = [{"images_seen": 1, "map50": 0.8, "eval_s": seconds} for seconds in (9, 1)]
+    [projection] = rank([trial("a", 0.8, evaluations=evaluations)], WORKLOAD, Goal()).projections.values()
+    assert projection.time == 1010
+
+
 @pytest.mark.parametrize(("images", "train_images", "evaluations"), [(64_000, 200, 10), (64_000, 4000, 4), (640, 9, 1)])
 def test_a_whole_training_is_evaluated_as_often_as_by_darknet(images, train_images, evaluations):
     assert Workload.of(images, 0, 64, train_images).evaluations == evaluations

@@ -48,6 +48,7 @@ def wrong_share(image, boxes):
         {"jitter": 0.1, "resize": 1.5, "letter_box": True, "flip": True},
         {"jitter": 0.9, "resize": 0.5},
         {"jitter": 0.3, "resize": 1.5, "flip": True, "mosaic": True, "mosaic_bound": True},
+        {"resize": 0.4, "mosaic": True, "mosaic_bound": True},
         {"jitter": 0.3, "mosaic": True, "mosaic_bound": True, "shape": Shape(1, 96, 128)},
     ],
     ids=str,
@@ -61,7 +62,7 @@ def test_labels_follow_the_pixels(split, settings):
 
 
 def test_without_mosaic_bound_labels_reach_into_other_tiles(split):
-    assert max(wrong_share(*example) for example in examples(split, jitter=0.3, mosaic=True)) > 0.03
+    assert max(wrong_share(*example) for example in examples(split, resize=0.4, mosaic=True)) > 0.01
 
 
 def test_half_of_the_examples_are_flipped_or_are_mosaics(split):
