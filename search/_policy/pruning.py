@@ -8,6 +8,8 @@ from search._trial import Trial
 from trainers._darknet.schedule import Schedule
 
 _REDUCTION = 2
+# Before the rate decays, mAP swings, and a trial this far behind its peers often still ends level with them.
+_TOLERATED_LAG = 0.2
 
 
 def rungs(schedule: Schedule) -> tuple[int, ...]:
@@ -21,7 +23,7 @@ def reason_to_prune(trial: Trial, trials: Sequence[Trial], rung: int, max_map_dr
 
     We depart from the paper, since the winner is the fastest trial that is good enough, and not the most
     accurate. Controls always go on. Only trials of one global batch are compared, because large batches
-    start slowly. A trial within `max_map_drop` of the better half, or of the baseline, is not hopeless.
+    start slowly. A trial close behind the better half, or behind the baseline, is not hopeless.
     """
     mine = trial.map50_at(rung)
     if trial.role != "search" or mine is None:
@@ -32,6 +34,6 @@ def reason_to_prune(trial: Trial, trials: Sequence[Trial], rung: int, max_map_dr
     baseline = next((other.map50_at(rung) for other in trials if other.role == "baseline"), None)
     # A baseline that is learning nothing is no standard to be near.
     bar = min(cutoff, baseline) if baseline is not None and baseline >= LEAST_MAP50 else cutoff
-    if bar < LEAST_MAP50 or mine >= bar - max_map_drop:
+    if bar < LEAST_MAP50 or mine >= bar - max(max_map_drop, _TOLERATED_LAG * bar):
         return None
     return f"mAP@0.5 was {mine:.3f} at {rung:,} images, where the better half of its batch had {cutoff:.3f} or more"
