@@ -1,5 +1,7 @@
 """Commands that end before any training."""
 
+import io
+import json
 import signal
 import socket
 import sys
@@ -12,8 +14,10 @@ from search._folder import claimed, default_folder
 from search._mlflow.location import Store
 from search._plan import read_inputs
 from tests.search.commands import write_sweep
-from tests.support import DEMO_CFG, demo_text
+from tests.support import DEMO_CFG, demo_cfg, demo_text
+from trainers._darknet.architecture import read_architecture
 from trainers._errors import InputError
+from trainers._network.network import Network
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +89,15 @@ def test_init_writes_a_demo_that_reads_and_overwrites_nothing(tmp_path, capsys):
 def test_the_starter_sweep_says_what_to_fill_in(capsys):
     assert main(["init"]) == 0
     assert "sweep.yaml:2: cfg names 'yolov4-tiny.cfg'" in refusal(capsys, "run", "sweep.yaml")
+
+
+def test_a_class_name_that_the_locale_lacks_is_escaped(tmp_path, demo_data, monkeypatch):
+    splits = {"train": str(demo_data.parent / "train"), "val": str(demo_data.parent / "val")}
+    Path("data.yaml").write_text(json.dumps(splits | {"names": ["café", "b", "c"]}))
+    Path("a.weights").write_bytes(Network(read_architecture(demo_cfg())).weights(0).to_bytes())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["eval", str(DEMO_CFG), "a.weights", "data.yaml"]) == 0
+    assert b"caf\\xe9 " in sys.stdout.buffer.getvalue()
 
 
 def test_ui_without_a_store_creates_none(tmp_path, capsys):

@@ -47,7 +47,8 @@ class Section:
         if key in self.entries:
             return self.entries[key].value
         if default is None:
-            raise self.error(key, f"[{self.kind}] has no '{key}'", f"Add a line {key}=...")
+            remedy = f"Add a line {key}=VALUE, with the key in lower case"
+            raise self.error(key, f"[{self.kind}] has no '{key}'", remedy)
         return default
 
     def integer(self, key: str, default: int | None = None, *, low: int = 0) -> int:
