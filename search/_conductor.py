@@ -1,4 +1,4 @@
-"""Runs a sweep's decisions: which trial starts next, and what each report means. It knows no scheduler."""
+"""Keeps the record of running trials, and decides what each report means. It knows no scheduler."""
 
 import time
 from collections.abc import Callable
@@ -8,16 +8,13 @@ from search import _curves
 from search._errors import SweepError
 from search._hardware import count_ranks
 from search._plan import Plan
-from search._policy.proposals import propose
 from search._policy.pruning import reason_to_prune, rungs
-from search._policy.ranking import rank
-from search._policy.space import Candidate
+from search._queue import TrialQueue
 from search._record import Record
 from search._results import Results
-from search._trial import Lost, Role, Status, Trial
+from search._trial import Lost, Status, Trial
 from trainers._contract import Diverged, Evaluated, Finished, Progress, Report, Started
 
-_FAILURES_TO_GIVE_UP = 3
 _PLACEMENT_TIMEOUT_S = 600
 
 
@@ -25,46 +22,23 @@ class Conductor:
     def __init__(self, plan: Plan, record: Record, results: Results, notify: Callable[[Trial], None]) -> None:
         """`notify` hears of a trial when it starts, is evaluated and ends."""
         self._plan, self._record, self._results, self._notify = plan, record, results, notify
-        self._began = time.monotonic()
+        self._queue = TrialQueue(plan, record)
         self._running: dict[str, int] = {}
         self._unplaced: dict[str, float] = {}
-        self._waiting: tuple[Role, Candidate] | None = None
-        self._failures_in_a_row = 0
-        self.exhausted = False
+
+    @property
+    def exhausted(self) -> bool:
         """No further trial will start."""
+        return self._queue.exhausted
 
     def start_next(self) -> Trial | None:
-        """The next trial, once its devices are free."""
-        plan = self._plan
-        free = plan.capacity - sum(self._running.values())
-        if self.exhausted or not free or len(self._running) == plan.sweep.max_concurrent:
-            return None
-        self._waiting = self._waiting or self._choose()
-        if self._waiting is None:
-            self.exhausted = True
-            return None
-        role, candidate = self._waiting
-        layout = candidate.layout
-        if layout.gpus > free:
-            return None
-        self._waiting = None
-        trial = Trial(
-            id=f"t{len(self._record.trials):03}",
-            role=role,
-            device=plan.hardware.device,
-            gpus=layout.gpus,
-            global_batch=layout.global_batch,
-            subdivisions=layout.subdivisions,
-            learning_rate=plan.baseline.scaled_rate(layout.global_batch, candidate.lr_factor),
-            lr_factor=candidate.lr_factor,
-            seed=plan.sweep.seed,
-            started_at=time.time(),
-        )
-        self._record.add(trial)
-        self._running[trial.id] = trial.gpus
-        self._unplaced[trial.id] = time.monotonic()
-        self._results.write()
-        self._notify(trial)
+        trial = self._queue.take([self._record.trial(trial_id) for trial_id in self._running])
+        if trial:
+            self._record.add(trial)
+            self._running[trial.id] = trial.gpus
+            self._unplaced[trial.id] = time.monotonic()
+            self._results.write()
+            self._notify(trial)
         return trial
 
     def receive(self, trial_id: str, report: Report | Lost) -> bool:
@@ -93,9 +67,6 @@ class Conductor:
                 self._end(trial_id, "diverged", report.reason)
             case Lost():
                 self._end(trial_id, report.status, report.reason)
-        if self._failures_in_a_row >= _FAILURES_TO_GIVE_UP:
-            reason = record.trial(trial_id).reason
-            raise SweepError(f"{self._failures_in_a_row} trials in a row failed. The last one:\n{reason}")
         return trial_id in self._running
 
     def check_placement(self) -> None:
@@ -124,19 +95,6 @@ class Conductor:
             if trial.status == "running":
                 self._record.update(trial.id, status="interrupted", ended_at=time.time())
 
-    def _choose(self) -> tuple[Role, Candidate] | None:
-        plan, trials = self._plan, self._record.trials
-        budget, goal, controls = plan.sweep.budget, plan.sweep.goal, len(plan.controls)
-        if len(trials) < controls:
-            return plan.controls[len(trials)]
-        out_of_time = budget.time is not None and time.monotonic() - self._began >= budget.time
-        if len(trials) >= budget.trials or out_of_time:
-            return None
-        # A layout's speed is unknown until it has run, so the first half of the search goes to new ones.
-        explore = 2 * (len(trials) - controls) < budget.trials - controls
-        candidate = propose(plan.space, trials, rank(trials, plan.workload, goal), goal, plan.sweep.seed, explore)
-        return ("search", candidate) if candidate else None
-
     def _evaluated(self, trial_id: str, report: Evaluated) -> None:
         record, schedule = self._record, self._plan.schedule
         trial = record.update(
@@ -157,7 +115,6 @@ class Conductor:
     def _end(self, trial_id: str, status: Status, reason: str | None) -> None:
         trial = self._record.update(trial_id, status=status, reason=reason, ended_at=time.time())
         self._running.pop(trial_id, None)
-        self._failures_in_a_row = self._failures_in_a_row + 1 if status == "failed" else 0
-        self._waiting = None  # This outcome may rule it out.
+        self._queue.note_end(status)
         self._results.write()
         self._notify(trial)

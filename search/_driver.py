@@ -15,13 +15,15 @@ from search._plan import Plan
 from search._provenance import first_facts
 from search._record import Record
 from search._results import Results
-from search._verdict import caveats
-from trainers._errors import InputError
+from trainers._errors import InputError, bad_input
 
 
 def drive(plan: Plan, folder: Path, fresh: bool, ray: AbstractContextManager[object]) -> None:
     """Ray is usable inside `ray`, and leaving it ends every rank."""
     store = Store.named(plan.sweep.tracking_uri)
+    if store.database and store.database.resolve().is_relative_to(folder.resolve()):
+        cause = f"the MLflow store would lie inside the sweep's folder {folder}, which --fresh sets aside"
+        raise bad_input(store.database, None, cause, "Choose another tracking_uri or another --out")
     client, experiment_id = open_experiment(store, plan.sweep.name)
     with claimed(folder, fresh) as aside, closing(Record(folder, first_facts(plan, store, experiment_id))) as record:
         if aside:
@@ -51,7 +53,7 @@ def drive(plan: Plan, folder: Path, fresh: bool, ray: AbstractContextManager[obj
         ranking = results.ranking()
         terminal.say(f"\n{terminal.result_table(plan, record.trials, ranking)}\n\n{record.facts['reason']}")
         if ranking.best:
-            terminal.say("\n".join(caveats(plan)))
+            terminal.say("\n".join(results.caveats()))
         terminal.say(f"\nIn {folder}: {', '.join(path.name for path in results.files())}")
         terminal.say(f"Open MLflow: {ui_command(folder)}")
     if not tracked:

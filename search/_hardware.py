@@ -10,6 +10,9 @@ from trainers._contract import Device
 from trainers._meters.nvml import installed_gpus
 from trainers._yaml import YamlFile
 
+# By default. Each core of a GPU rank is a loader process, with micro-batches of its own in shared memory.
+_MOST_CPUS_PER_RANK = 16
+
 
 @dataclass(frozen=True)
 class Node:
@@ -31,9 +34,12 @@ class Hardware:
     def even_share(self, most_ranks: int) -> int:
         """Cores per rank. CPU ranks get as many as lets the largest trial fit."""
         if self.device == "cuda":
-            return max(1, min(node.cpus // node.gpus for node in self.nodes if node.gpus))
-        shares = range(max(node.cpus for node in self.nodes), 0, -1)
-        return next((cpus for cpus in shares if self.ranks(cpus) >= most_ranks), 1)
+            return max(1, min(_MOST_CPUS_PER_RANK, *(node.cpus // node.gpus for node in self.nodes if node.gpus)))
+        return next((cpus for cpus in range(_MOST_CPUS_PER_RANK, 0, -1) if self.ranks(cpus) >= most_ranks), 1)
+
+    def fits_one_node(self, ranks: int, cpus_per_rank: int) -> bool:
+        nodes = (node for node in self.nodes if node.gpus or self.device == "cpu")
+        return any(Hardware((node,)).ranks(cpus_per_rank) >= ranks for node in nodes)
 
     def ranks(self, cpus_per_rank: int) -> int:
         """How many fit at once. A rank's cores and card must be on one node."""

@@ -1,4 +1,4 @@
-"""Makes Ctrl-C and SIGTERM stop a sweep in the same orderly way."""
+"""Makes Ctrl-C, SIGTERM and a closed terminal stop a sweep in the same orderly way."""
 
 import math
 import signal
@@ -20,3 +20,5 @@ def raise_on_signals() -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, interrupt)

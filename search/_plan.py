@@ -23,6 +23,7 @@ from trainers._yaml import YamlFile
 
 # More CPU ranks than this teach nothing about GPUs, so the default range stops here.
 _MOST_DEFAULT_CPU_RANKS = 4
+_LARGEST_USUAL_DROP = 0.2
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ def make_plan(inputs: Inputs, hardware: Hardware) -> Plan:
     if schedule.images > whole.images:
         text = f"trials train on more images than the recipe's {whole.images:,}, to which best.cfg returns"
         warn(["budget", "images"], f"{text}. Raise max_batches and steps instead")
+    if (drop := sweep.goal.max_map_drop) > _LARGEST_USUAL_DROP:
+        warn(["goal", "max_map_drop"], f"max_map_drop {drop:g} allows {100 * drop:g} points of mAP; one point is 0.01")
     if sweep.budget.confirm_seeds:
         warn(["budget", "confirm_seeds"], "confirm_seeds is not applied: this version reruns no trial")
 

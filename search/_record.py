@@ -65,8 +65,9 @@ class Record:
 
     @property
     def trials(self) -> list[Trial]:
+        """In the order of their numbers."""
         with self._lock:
-            return list(self._trials.values())
+            return sorted(self._trials.values(), key=lambda trial: int(trial.id[1:]))
 
     def trial(self, trial_id: str) -> Trial:
         return self._trials[trial_id]

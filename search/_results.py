@@ -37,6 +37,9 @@ class Results:
             }
         return predictions
 
+    def caveats(self) -> list[str]:
+        return caveats(self._plan, self._record.trials, self._record.facts.get("cut_short"))
+
     def files(self) -> list[Path]:
         names = [_RESULT, *([_BEST_CFG, _BEST_WEIGHTS] if self._record.facts.get("best") else [])]
         return [self._folder / name for name in names]
@@ -68,7 +71,7 @@ class Results:
             "linear": roles.get("linear"),
             "best": facts.get("best"),
             "reason": facts.get("reason"),
-            "caveats": caveats(plan),
+            "caveats": self.caveats(),
             "warnings": plan.warnings,
             "goal": plan.sweep.goal.model_dump(),
             "trial_images": plan.schedule.images,

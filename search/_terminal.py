@@ -1,8 +1,11 @@
 """Shows a sweep's progress and result: a live table on a terminal, and plain lines in a pipe."""
 
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -17,11 +20,20 @@ from search._trial import Trial
 
 
 def warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr, flush=True)
+    _print(f"warning: {text}", sys.stderr)
 
 
-def say(text: str = "") -> None:
-    print(text, flush=True)
+def say(text: str) -> None:
+    _print(text, sys.stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    """A reader that has gone away does not end a sweep."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def show_plan(plan: Plan) -> None:
@@ -61,7 +73,7 @@ class ProgressDisplay:
         say(f"{trial.id} {trial.role:8} {line}")
 
     def _share_done(self, trial: Trial) -> str:
-        return f"{min(1, trial.images_seen / self._plan.schedule.images):.0%}"
+        return f"{min(1, trial.images_seen / self._plan.schedule.images):.0%}" if trial.images_seen else "starting"
 
     def _running(self) -> Table:
         trials = self._record.trials
@@ -75,13 +87,18 @@ class ProgressDisplay:
 
 
 def result_table(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
-    """The controls and the winner."""
-    ranks = "GPUs" if plan.hardware.device == "cuda" else "CPU ranks"
-    rows = [["", "trial", ranks, "batch", "subdiv", "rate", "mAP@0.5", "images/s", "peak MiB", "predicted time"]]
+    """The controls and the winner, within 80 columns, with the goal's prediction last."""
+    on_gpus, goal = plan.hardware.device == "cuda", plan.sweep.goal.optimize
+    goal = "time" if goal == "map" else goal
+    measure = {"gpu_hours": "GPU time" if on_gpus else "rank time"}.get(goal, goal)
+    rows = [
+        ["", "", "" if on_gpus else "CPU", "global", "", "", "", "images", "peak", "predicted"],
+        ["", "trial", "GPUs" if on_gpus else "ranks", "batch", "subdiv", "rate", "mAP@0.5", "/s", "MiB", measure],
+    ]
     shown = [(trial.role, trial) for trial in trials if trial.role != "search"]
     for label, trial in [*shown, *([("best", ranking.best)] if ranking.best else [])]:
-        projection = ranking.projections.get(trial.layout)
         finished = trial.status == "finished"
+        predicted = getattr(ranking.projections.get(trial.layout), goal, None) if finished else None
         rows.append(
             [
                 *map(str, (label, trial.id, trial.gpus, trial.global_batch, trial.subdivisions)),
@@ -89,11 +106,11 @@ def result_table(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
                 f"{trial.map50:.3f}" if finished else trial.status,
                 _rounded(trial.images_per_s),
                 _rounded(trial.peak_memory_mib),
-                _duration(projection.time) if finished and projection else "-",
+                "-" if predicted is None else _FORMATS[goal](predicted),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(" ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
 def _configuration(trial: Trial) -> str:
@@ -116,3 +133,11 @@ def _duration(seconds: float) -> str:
     if seconds < 600:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+_FORMATS: dict[str, Callable[[float], str]] = {
+    "time": _duration,
+    "gpu_hours": lambda hours: _duration(3600 * hours),
+    "energy": lambda joules: f"{_rounded(joules / 3600)} Wh",
+    "cost": lambda cost: f"{cost:,.2f}",
+}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from search._hardware import count_ranks
 from search._plan import Plan
 from search._policy.ranking import LEAST_MAP50, Ranking, objective
 from search._trial import Trial
@@ -30,7 +31,9 @@ def explain(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
     measure = _measure(plan)
     if best.role == "baseline":
         rival = "was more accurate" if goal.optimize == "map" else f"of like accuracy needs less {measure}"
-        return f"The baseline wins: no finished trial {rival}. Keep the recipe as it is."
+        crashed = any(trial.status == "failed" for trial in trials)
+        advice = "Some trials crashed, so this settles little." if crashed else "Keep the recipe as it is."
+        return f"The baseline wins: no finished trial {rival}. {advice}"
     if standard.role != "baseline":
         baseline = next(trial for trial in trials if trial.role == "baseline")
         return (
@@ -44,9 +47,13 @@ def explain(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
     return f"{best.id} wins: a predicted {ours / theirs:.0%} of the baseline's {measure}, with {accuracy}."
 
 
-def caveats(plan: Plan) -> list[str]:
+def caveats(plan: Plan, trials: Sequence[Trial], cut_short: str | None) -> list[str]:
     """What the verdict does not show."""
-    notes = ["Each trial ran once, so small differences may be noise."]
+    notes = [cut_short] if cut_short else []
+    if crashed := [trial for trial in trials if trial.status == "failed"]:
+        names = ", ".join(f"{trial.id} on {count_ranks(trial.gpus, trial.device)}" for trial in crashed)
+        notes.append(f"These crashed and were not compared; result.json says why: {names}.")
+    notes.append("Each trial ran once, so small differences may be noise.")
     if plan.schedule.images != plan.workload.images:
         notes.append(
             f"Trials and best.weights trained on {plan.schedule.images:,} images; "

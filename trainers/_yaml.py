@@ -28,11 +28,21 @@ class YamlFile:
         return bad_input(self.path, self.line(*keys), cause, remedy)
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads 064 as 64. YAML 1.1 would make it octal."""
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+
+
 def read_yaml(path: Path) -> YamlFile:
     text = read_text(path)
     try:
         root = yaml.compose(text, yaml.SafeLoader)
-        data = yaml.safe_load(text)
+        data = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]

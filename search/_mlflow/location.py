@@ -22,7 +22,7 @@ class Store:
     def named(cls, uri: str | None) -> "Store":
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or _DEFAULT_URI
         if uri.startswith(_SQLITE):
-            uri = f"{_SQLITE}{Path(uri.removeprefix(_SQLITE)).absolute()}"
+            uri = f"{_SQLITE}{Path(uri.removeprefix(_SQLITE)).expanduser().absolute()}"
         return cls(uri)
 
     @property

@@ -48,6 +48,7 @@ class Mirror:
     def __init__(self, client: MlflowClient, store: Store, record: Record, warn: Callable[[str], None]) -> None:
         self._client, self._store, self._record, self._warn = client, store, record, warn
         self._experiment = record.facts["mlflow"]["experiment_id"]
+        self._copied_params = False
         self._copied_serial = 0
         self._copied: dict[str, tuple[str, dict[str, str]]] = {}
         self._warned = False
@@ -121,7 +122,9 @@ class Mirror:
             }
             run = self._client.create_run(self._experiment, _ms(facts["started_at"]), tags, facts["sweep"]["name"])
             self._record.set_facts(mlflow=facts["mlflow"] | {"run_id": run.info.run_id})
-            self._client.log_batch(run.info.run_id, params=list(_flattened(facts["sweep"])))
+        if not self._copied_params:
+            self._client.log_batch(facts["mlflow"]["run_id"], params=list(_flattened(facts["sweep"])))
+            self._copied_params = True
         return str(facts["mlflow"]["run_id"])
 
     def _create_run(self, trial: Trial, parent: str) -> None:

@@ -5,6 +5,7 @@ when the baseline ends. So the record is the only state.
 """
 
 import math
+import random
 from collections.abc import Sequence
 
 import optuna
@@ -31,19 +32,20 @@ def propose(
     """With `explore`, a layout that has not been tried comes first. None if nothing is left to try."""
     low, high = space.lr_factor.low, space.lr_factor.high
     ceilings = _open_layouts(space, trials)
-    untried = set(ceilings) - {trial.layout for trial in trials}
-    layouts = {_name(layout): layout for layout in sorted(untried if explore and untried else ceilings)}
+    layouts = {_name(layout): layout for layout in sorted(ceilings)}
     if not layouts:
         return None
     # The sampler's random state is not in the study: with one seed, every rebuild would draw the same.
-    sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=hash((seed, len(trials))) % 2**32)
-    study = optuna.create_study(sampler=sampler)
+    seed = hash((seed, len(trials))) % 2**32
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed))
     choices = CategoricalDistribution(list(layouts))
     for trial in trials:
         if _name(trial.layout) in layouts and trial.status not in ("failed", "interrupted"):
             # A control may lie outside the searched range, and Optuna would refuse it.
             factors = FloatDistribution(min(low, trial.lr_factor), max(high, trial.lr_factor), log=True)
             study.add_trial(_observation(trial, {"layout": choices, "lr_factor": factors}, ranking, goal))
+    if explore and (untried := sorted(set(ceilings) - {trial.layout for trial in trials})):
+        study.enqueue_trial({"layout": _name(random.Random(seed).choice(untried))})
     asked = study.ask()
     layout = layouts[asked.suggest_categorical("layout", list(layouts))]
     factor = asked.suggest_float("lr_factor", low, ceilings[layout], log=True)
@@ -53,7 +55,10 @@ def propose(
 def _open_layouts(space: Space, trials: Sequence[Trial]) -> dict[Layout, float]:
     """The layouts that the outcomes so far leave open, each with its highest `lr_factor`."""
     low, high = space.lr_factor.low, space.lr_factor.high
-    too_large = min((trial.layout.micro_batch for trial in trials if trial.status == "oom"), default=math.inf)
+    # Running out of memory at a size that another trial got through was a neighbour's doing.
+    fitted = max((trial.layout.micro_batch for trial in trials if trial.status == "finished"), default=0)
+    failed = (trial.layout.micro_batch for trial in trials if trial.status == "oom")
+    too_large = min((size for size in failed if size > fitted), default=math.inf)
     exhausted = {trial.layout for trial in trials if low == trial.lr_factor == high}
     ceilings: dict[int, float] = {}
     for trial in trials:

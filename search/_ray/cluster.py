@@ -8,8 +8,10 @@ import os
 import secrets
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from pathlib import Path
 from unittest import mock
 
 from search._hardware import Hardware, Node
@@ -17,6 +19,10 @@ from trainers._errors import bad_input
 
 # Holds the dataset's index, the starting weights and the weights of trials that have just finished.
 _OBJECT_STORE_BYTES = 2**30
+# Ray puts the working directory first on its workers' path, where a user's search.py would be run in our place.
+_CODE = Path(__file__).parents[2]
+# Ray's sockets lie some 70 characters below the temporary folder, and Linux allows 107.
+_LONGEST_TEMPORARY_PATH = 35
 
 
 @contextmanager
@@ -29,6 +35,8 @@ def started(hardware: Hardware) -> Iterator[None]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "CUDA_VISIBLE_DEVICES": ",".join(hardware.gpu_uuids),
     }
+    if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
+        os.environ.setdefault("RAY_TMPDIR", "/tmp")
     _switch_off_telemetry()
     import ray
 
@@ -36,7 +44,7 @@ def started(hardware: Hardware) -> Iterator[None]:
     try:
         # Without a dashboard, Ray's API server is left with usage statistics as its only job. It asks the
         # cloud providers' metadata addresses even when those are off, and no setting keeps it from starting.
-        with mock.patch("ray._private.node.Node.start_api_server"):
+        with mock.patch("ray._private.node.Node.start_api_server"), chdir(_CODE):
             ray.init(
                 address="local",
                 num_cpus=node.cpus,
@@ -60,7 +68,8 @@ def joined(address: str) -> Iterator[Hardware]:
 
     try:
         try:
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            with chdir(_CODE):
+                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             cause = f"cannot join this Ray cluster: {' '.join(str(error).split()).rstrip('.')}"
             raise bad_input(address, None, cause, "Check it with `ray status`") from error

@@ -22,6 +22,8 @@ class Job:
     trial_id: str
     spec: TrialSpec
     device: Device
+    one_node: bool
+    """It fits on one, and waits for that: spread over several, it would time the network."""
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -43,7 +45,8 @@ class Leader(tune.Trainable):
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         # Tune drops the empty first bundle, so the leader takes no core and rank i gets bundle i.
         job = config["job"]
-        return tune.PlacementGroupFactory([{}, *[job.bundle] * job.spec.layout.gpus], strategy="PACK")
+        bundles: list[dict[str, float]] = [{}, *[job.bundle] * job.spec.layout.gpus]
+        return tune.PlacementGroupFactory(bundles, strategy="STRICT_PACK" if job.one_node else "PACK")
 
     def setup(self, config: dict[str, Any], project: Project) -> None:  # type: ignore[override]
         self._project = ray.put(project)
@@ -64,7 +67,7 @@ class Leader(tune.Trainable):
         except RayError as error:
             # The other ranks may be stuck in a collective, so the next trial gets new processes.
             self._kill_ranks()
-            content = _interpret(error)
+            content = _interpret(error, self._job.device)
         return {"envelope": Envelope(content)}
 
     def cleanup(self) -> None:
@@ -119,12 +122,15 @@ def _get_all(references: list[Any]) -> list[Any]:
     return list(ray.get(references))
 
 
-def _interpret(error: RayError) -> Lost | InputError:
+def _interpret(error: RayError, device: Device) -> Lost | InputError:
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, InputError):
         return InputError(str(cause))
     if isinstance(cause, OutOfMemory):
         return Lost("oom", str(cause))
     if isinstance(cause, OutOfMemoryError):
-        return Lost("oom", "Ray ended a rank because its node was running out of memory")
+        # On a GPU this is the host's memory, which says nothing about the micro-batch.
+        return Lost(
+            "oom" if device == "cpu" else "failed", "Ray ended a rank because its node was running out of memory"
+        )
     return Lost("failed", error.traceback_str if isinstance(error, RayTaskError) else str(error))

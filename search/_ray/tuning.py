@@ -7,6 +7,8 @@ that stops a trial. These thin parts pass everything to the conductor instead.
 import logging
 import os
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ray import tune
@@ -73,7 +75,8 @@ class _Source(_Unsaved, Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if trial := self._conductor.start_next():
-            return {"job": Job(trial.id, self._plan.spec(trial), trial.device)}
+            one_node = self._plan.hardware.fits_one_node(trial.gpus, self._plan.cpus_per_gpu)
+            return {"job": Job(trial.id, self._plan.spec(trial), trial.device, one_node)}
         return Searcher.FINISHED if self._conductor.exhausted else None
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
@@ -103,5 +106,7 @@ class _Watch(_Unsaved, tune.Callback):
         self._conductor.check_placement()
 
     def on_trial_error(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
-        reason = str(trial.get_error() or "the trial's leading actor died")
+        reason = "the trial's leading actor died"
+        with suppress(OSError):
+            reason = Path(trial.error_file or "").read_text()
         self._conductor.receive(trial.config["job"].trial_id, Lost("failed", reason))

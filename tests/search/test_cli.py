@@ -41,8 +41,9 @@ def refusal(capsys, *arguments):
         ("weights: net.cfg", None, "error: net.cfg: is not a Darknet .weights file"),
         ("devices: [99]", None, "error: sweep.yaml:3: devices names GPU 99"),
         ("tracking_uri: nonsense://x", None, "the MLflow store cannot be opened"),
+        ("tracking_uri: sqlite:///sweeps/sweep/a.db", None, "inside the sweep's folder"),
     ],
-    ids=["sweep", "cfg", "classes", "weights", "devices", "store"],
+    ids=["sweep", "cfg", "classes", "weights", "devices", "store", "store-inside"],
 )
 def test_bad_input_exits_2_before_ray_starts_or_anything_is_written(tmp_path, capsys, text, cfg, message):
     write_sweep(tmp_path, text, cfg)

@@ -13,10 +13,11 @@ from search._mlflow.mirror import Mirror, open_experiment
 from search._provenance import first_facts
 from search._record import Record
 from search._results import Results
+from search._terminal import result_table
 from search._trial import Lost
 from tests.search.builders import plan_of
 from tests.search.commands import result_of
-from trainers._contract import Evaluated, Finished, GpuSample, Progress, Score, Started
+from trainers._contract import Diverged, Evaluated, Finished, GpuSample, Progress, Score, Started
 
 ONE_BATCH = "search: {gpus: [1], global_batch: [16]}"
 
@@ -30,7 +31,7 @@ def sweep_of(tmp_path):
         records.append(Record(tmp_path, first_facts(plan, store or Store("sqlite:////x.db"), experiment)))
         results = Results(plan, records[0], tmp_path)
         conductor = Conductor(plan, records[0], results, lambda trial: None)
-        return SimpleNamespace(record=records[0], results=results, conductor=conductor)
+        return SimpleNamespace(plan=plan, record=records[0], results=results, conductor=conductor)
 
     yield build
     records[0].close()
@@ -78,14 +79,62 @@ def test_a_hopeless_trial_is_stopped_at_a_rung_and_nowhere_else(sweep_of):
     assert [trial.status for trial in sweep.record.trials] == ["running", "pruned", "running"]
 
 
+def test_idle_devices_are_filled_while_a_wide_trial_waits(sweep_of):
+    sweep = sweep_of("search: {gpus: [1, 4]}")
+    conductor = sweep.conductor
+    first = list(iter(conductor.start_next, None))
+    assert [(trial.id, trial.gpus) for trial in first] == [("t000", 1), ("t002", 1), ("t003", 1), ("t004", 1)]
+    for trial in first:
+        conductor.receive(trial.id, progress(6400))
+    for trial in first:
+        assert conductor.start_next() is None, "a new small trial would now outlast the others"
+        finish(conductor, trial, 0.8)
+    assert conductor.start_next() == sweep.record.trials[1]
+    assert sweep.record.trials[1].role == "linear"
+
+
+@pytest.mark.parametrize("trials", [2, 3, 4, 9])
+def test_the_budget_is_kept_whatever_fills_in(sweep_of, trials):
+    sweep = sweep_of(f"budget: {{trials: {trials}}}")
+    while running := list(iter(sweep.conductor.start_next, None)):
+        assert sum(trial.gpus for trial in running) <= 4
+        for trial in running:
+            finish(sweep.conductor, trial, 0.8)
+    assert [trial.id for trial in sweep.record.trials] == [f"t{number:03}" for number in range(trials)]
+
+
 def test_a_bug_that_fails_every_trial_stops_the_sweep(sweep_of):
-    conductor = sweep_of(ONE_BATCH).conductor
-    for _ in range(2):
-        conductor.receive(conductor.start_next().id, Lost("failed", "the traceback"))
-    with pytest.raises(SweepError, match="no trial finished"):
-        conductor.check_outcome()
+    sweep = sweep_of(ONE_BATCH)
+    while trial := sweep.conductor.start_next():
+        sweep.conductor.receive(trial.id, Lost("failed", "the traceback"))
+    assert len(sweep.record.trials) == 3
     with pytest.raises(SweepError, match="the traceback"):
-        conductor.receive(conductor.start_next().id, Lost("failed", "the traceback"))
+        sweep.conductor.check_outcome()
+
+
+def test_crashes_keep_the_winner_and_qualify_the_verdict(sweep_of, tmp_path):
+    sweep = sweep_of("")
+    finish(sweep.conductor, sweep.conductor.start_next(), 0.8)
+    while trial := sweep.conductor.start_next():
+        sweep.conductor.receive(trial.id, Lost("failed", "NCCL error"))
+    sweep.conductor.check_outcome()
+    sweep.results.conclude()
+    result = result_of(tmp_path)
+    assert result["best"] == "t000"
+    assert result["reason"].endswith("Some trials crashed, so this settles little.")
+    assert result["caveats"][0] == "Only 4 of 16 trials ran: 3 trials in a row crashed."
+    assert "t001 on 4 GPUs" in result["caveats"][1]
+
+
+@pytest.mark.parametrize(("goal", "baseline"), [("time", "134.0 s"), ("gpu_hours", "134.0 s"), ("cost", "1.34")])
+def test_the_table_fits_a_terminal_and_shows_the_goal(sweep_of, goal, baseline):
+    sweep = sweep_of(f"goal: {{optimize: {goal}, price_per_gpu_hour: 36}}\nbudget: {{trials: 2}}")
+    finish(sweep.conductor, sweep.conductor.start_next(), 0.8)
+    sweep.conductor.receive(sweep.conductor.start_next().id, Diverged("NaN"))
+    lines = result_table(sweep.plan, sweep.record.trials, sweep.results.ranking()).splitlines()
+    assert lines[2].endswith(baseline)
+    assert "diverged" in lines[3]
+    assert max(map(len, lines)) < 80
 
 
 def test_devices_that_never_come_are_not_waited_for_forever(sweep_of, monkeypatch):
@@ -131,13 +180,18 @@ def test_mlflow_catches_up_after_an_outage_and_repeats_nothing(sweep_of, tmp_pat
     sweep.conductor.receive(trial.id, progress(16, loss=math.nan, samples=samples))
 
     def half_succeed(*arguments, log_batch=client.log_batch, **options):
-        log_batch(*arguments, **options)
+        if not options:  # Metrics arrive, and params do not.
+            log_batch(*arguments)
         raise ConnectionError("gone")
 
     with monkeypatch.context() as outage:
         outage.setattr(client, "log_batch", half_succeed)
-        for _ in range(3):
-            mirror.catch_up()
+        mirror.catch_up()
+    mirror.catch_up()
+    sweep.conductor.receive(trial.id, progress(32))
+    with monkeypatch.context() as outage:
+        outage.setattr(client, "log_batch", half_succeed)
+        mirror.catch_up()
     assert warnings == ["MLflow is behind the sweep record: gone"]
     finish(sweep.conductor, trial, 0.8)
     sweep.results.conclude()
@@ -145,7 +199,8 @@ def test_mlflow_catches_up_after_an_outage_and_repeats_nothing(sweep_of, tmp_pat
 
     run = sweep.record.trial(trial.id).mlflow_run_id
     assert len(client.search_runs([experiment])) == 2
-    assert [math.isnan(point.value) for point in client.get_metric_history(run, "loss")] == [True, False]
+    assert client.get_run(sweep.record.facts["mlflow"]["run_id"]).data.params["budget.trials"] == "16"
+    assert [math.isnan(point.value) for point in client.get_metric_history(run, "loss")] == [True, False, False]
     utilization = client.get_metric_history(run, "system/gpu_0_utilization_percentage")
     assert [(point.step, point.timestamp) for point in utilization] == [(8, 100_000), (16, 101_000)]
     assert client.get_run(run).data.metrics["system/gpu_0_memory_usage_megabytes"] == 1.048576

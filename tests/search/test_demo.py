@@ -80,6 +80,10 @@ def test_the_controls_run_to_the_end_and_every_trial_is_valid(demo):
     assert demo.best["images_per_s"] == pytest.approx(12800 / demo.best["train_s"], rel=0.3)
 
 
+def test_trials_ran_side_by_side(demo):
+    assert demo.trials["t002"]["started_at"] < demo.trials["t000"]["ended_at"]
+
+
 def test_the_result_follows_the_sweep_while_it_runs(demo):
     running = [snapshot for snapshot in demo.snapshots if snapshot["status"] == "running"]
     assert len({len(snapshot["trials"]) for snapshot in running}) > 2
@@ -93,7 +97,7 @@ def test_the_output_ends_with_the_table_and_the_way_to_mlflow(demo):
     ]
     assert lines[-1].startswith("Open MLflow: ")
     assert lines[-1].endswith(" ui sweeps/demo")
-    assert "CPU ranks" in demo.output
+    assert "2 CPU ranks" in demo.output
     assert [line for line in lines if "GPU" in line and not line.startswith("warning: this machine")] == [
         "The ranks were CPU processes: their timings say nothing about GPUs."
     ]

@@ -65,21 +65,23 @@ def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(t
     assert not (tmp_path / "out" / "best.cfg").exists()
 
 
-def test_a_killed_rank_fails_its_trial_alone(tmp_path):
+@pytest.mark.parametrize("actor", ["Rank", "Leader"])
+def test_a_killed_actor_fails_its_trial_alone(tmp_path, actor):
     write_sweep(tmp_path, "search: {gpus: [1], global_batch: [32]}\nbudget: {trials: 2}\nmax_concurrent: 1")
     with started(RUN, tmp_path) as command:
         wait_for(lambda: result_of(tmp_path / "out") and has_trained(tmp_path / "out", "t000"))
-        [rank] = [process for process in command.processes() if "ray::Rank" in " ".join(process.info["cmdline"])]
-        rank.kill()
+        [victim] = [process for process in command.processes() if f"ray::{actor}" in " ".join(process.info["cmdline"])]
+        victim.kill()
         command.finish()
     result = result_of(tmp_path / "out")
     assert outcomes(result) == [("baseline", "failed"), ("linear", "finished")]
+    assert "died unexpectedly" in result["trials"][0]["reason"]
     assert result["best"] == "t001"
     assert "The baseline crashed" in result["reason"]
     assert run_statuses(result) == ["FAILED", "FINISHED", "FINISHED"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_an_interrupted_sweep_leaves_nothing_running(tmp_path, number):
     write_sweep(tmp_path, "search: {gpus: [1]}\nbudget: {images: 10000000}\nmax_concurrent: 1")
     with started(RUN, tmp_path) as command:
@@ -94,6 +96,18 @@ def test_an_interrupted_sweep_leaves_nothing_running(tmp_path, number):
     assert (result["status"], result["best"]) == ("interrupted", None)
     assert outcomes(result) == [("baseline", "interrupted")]
     assert run_statuses(result) == ["KILLED", "KILLED"]
+
+
+def test_a_users_modules_a_long_tmpdir_and_a_closed_pipe_do_no_harm(tmp_path):
+    write_sweep(tmp_path, "search: {gpus: [1], global_batch: [16]}\nbudget: {trials: 1, images: 320}")
+    for name in ("search.py", "trainers.py"):
+        (tmp_path / name).write_text("raise SystemExit('not ours')")
+    (scratch := tmp_path / ("long" * 20)).mkdir()
+    # With -P, Python leaves the working directory off the path, as the installed command does.
+    piped = ["bash", "-o", "pipefail", "-c", '"$@" | head -n 1', "-", RUN[0], "-P", *RUN[1:]]
+    with started(piped, tmp_path, {"TMPDIR": str(scratch)}) as command:
+        assert "Traceback" not in command.finish()
+    assert outcomes(result_of(tmp_path / "out")) == [("baseline", "finished")]
 
 
 def test_an_image_that_cannot_be_decoded_stops_the_sweep_with_its_name(tmp_path, demo_data):

@@ -49,7 +49,7 @@ def test_the_controls(tmp_path, text, baseline, rate, linear):
 
 
 def test_a_shortened_trial_is_counted_in_images(tmp_path):
-    plan = plan_of(tmp_path, "budget: {images: 3200, time: 1h30m}")
+    plan = plan_of(tmp_path, "budget: {images: 03200, time: 1h30m}")
     spec = plan.spec(trial("a", layout=(2, 64, 1)))
     assert (spec.schedule.images, spec.schedule.warmup, spec.schedule.milestones) == (3200, 640, (2560, 2880))
     assert (spec.evaluate_at, plan.workload.images, plan.sweep.budget.time) == ((800, 1600, 2400), 12800, 5400)
@@ -62,6 +62,7 @@ def test_a_shortened_trial_is_counted_in_images(tmp_path):
         ("search: {gpus: [1, 4]}\ncpus_per_gpu: 8", "there is room for 2 GPUs of 8 cores each, not for 4"),
         ("search: {gpus: [1, 3], global_batch: [16]}", "gpus 3 gives no layout"),
         ("budget: {images: 20000}", "more images than the recipe's 12,800"),
+        ("goal: {max_map_drop: 1}", "allows 100 points of mAP"),
         ("budget: {confirm_seeds: 3}", "confirm_seeds is not applied"),
     ],
 )
@@ -128,11 +129,22 @@ def test_any_sweep_file_raises_only_our_error(scratch, keys):
 
 @pytest.mark.parametrize(
     ("nodes", "most_ranks", "share", "capacity"),
-    [([(16, 0)], 2, 8, 2), ([(3, 0), (5, 0)], 4, 1, 8), ([(8, 0), (32, 4), (12, 4)], 2, 3, 8), ([(2, 4)], 4, 1, 2)],
+    [
+        ([(192, 1)], 1, 16, 1),
+        ([(16, 0)], 2, 8, 2),
+        ([(3, 0), (5, 0)], 4, 1, 8),
+        ([(8, 0), (32, 4), (12, 4)], 2, 3, 8),
+        ([(2, 4)], 4, 1, 2),
+    ],
 )
 def test_a_rank_must_fit_on_one_node(nodes, most_ranks, share, capacity):
     hardware = Hardware(tuple(Node(*node) for node in nodes))
     assert (hardware.even_share(most_ranks), hardware.ranks(share)) == (share, capacity)
+
+
+def test_a_trial_spans_nodes_only_if_it_must():
+    hardware = Hardware((Node(64, 0), Node(16, 4), Node(16, 4)))
+    assert [hardware.fits_one_node(ranks, 4) for ranks in (4, 5)] == [True, False]
 
 
 def test_devices_are_numbered_as_nvidia_smi_numbers_them(tmp_path, monkeypatch):

@@ -119,9 +119,10 @@ def proposal(trials, seed=0, space=SPACE, explore=False):
 
 
 def test_out_of_memory_rules_out_every_micro_batch_as_large():
-    trials = [BASELINE, trial("big", layout=(2, 128, 1), status="oom")]
+    trials = [trial("base", role="baseline", status="running"), trial("big", layout=(2, 128, 1), status="oom")]
     assert {proposal(trials, seed).layout.micro_batch for seed in range(30)} == {16, 32}
     assert proposal([*trials, trial("small", layout=(2, 64, 2), status="oom")]) is None
+    assert proposal([BASELINE, trial("crowded", layout=(2, 64, 2), status="oom")]), "the baseline held more"
 
 
 def test_divergence_lowers_the_rates_tried_at_its_batch():
