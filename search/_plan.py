@@ -15,7 +15,7 @@ from trainers._contract import Layout, Project, TrialSpec
 from trainers._darknet.cfg import Cfg, read_cfg
 from trainers._darknet.schedule import Schedule
 from trainers._data.demo import demo_dataset
-from trainers._data.images import check_signatures
+from trainers._data.images import check_images
 from trainers._errors import located
 from trainers._files import is_file
 from trainers._project import read_project
@@ -83,7 +83,7 @@ def read_inputs(path: Path) -> Inputs:
     cfg = read_cfg(named("cfg", sweep.cfg))
     data = demo_dataset() if sweep.data == "demo" else named("data", sweep.data)
     project = read_project(cfg, data, named("weights", sweep.weights) if sweep.weights else None)
-    check_signatures(project.dataset.train.images + project.dataset.val.images)
+    check_images(project.dataset.train.images + project.dataset.val.images)
     return Inputs(sweep, file, cfg, project)
 
 

@@ -65,7 +65,7 @@ def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(t
     assert not (tmp_path / "out" / "best.cfg").exists()
 
 
-@pytest.mark.parametrize("actor", ["Rank", "Leader"])
+@pytest.mark.parametrize("actor", ["Rank", "_Inner"], ids=["rank", "leader"])
 def test_a_killed_actor_fails_its_trial_alone(tmp_path, actor):
     write_sweep(tmp_path, "search: {gpus: [1], global_batch: [32]}\nbudget: {trials: 2}\nmax_concurrent: 1")
     with started(RUN, tmp_path) as command:
@@ -110,13 +110,14 @@ def test_a_users_modules_a_long_tmpdir_and_a_closed_pipe_do_no_harm(tmp_path):
     assert outcomes(result_of(tmp_path / "out")) == [("baseline", "finished")]
 
 
-def test_an_image_that_cannot_be_decoded_stops_the_sweep_with_its_name(tmp_path, demo_data):
+def test_an_image_that_breaks_in_mid_sweep_stops_the_sweep_with_its_name(tmp_path, demo_data):
     shutil.copytree(demo_data.parent, tmp_path / "data")
     broken = tmp_path / "data" / "train" / "0007.jpg"
-    broken.write_bytes(broken.read_bytes()[:100])
     sweep = write_sweep(tmp_path, "")
     sweep.write_text(sweep.read_text().replace("demo", "data/data.yaml"))
     with started(RUN, tmp_path) as command:
+        wait_for(lambda: result_of(tmp_path / "out"))
+        broken.write_bytes(broken.read_bytes()[:100])
         output = command.finish(2)
     assert output.splitlines()[-1].startswith(f"error: {broken}: cannot be decoded")
     assert "Traceback" not in output

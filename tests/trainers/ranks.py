@@ -18,7 +18,6 @@ def run_ranks(project, specs, device, backend=None):
 
 
 def _rank(rank, project, specs, device, backend, folder):
-    torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
     group = Group.join(folder / "rendezvous", rank, specs[0].layout.gpus, device, backend)
     all_reduce, sizes, results = torch.distributed.all_reduce, [], []

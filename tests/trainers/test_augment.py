@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import demo_project
+from tests.support import CPU, demo_project
 from trainers._darknet.architecture import Shape
 from trainers._darknet.recipe import Augmentation
+from trainers._data import augment
 from trainers._data.augment import distort_colour, draw_crop, draw_example
 from trainers._data.dataset import Split
 from trainers._data.stream import Request, Stream, input_shape
@@ -72,6 +73,24 @@ def test_half_of_the_examples_are_flipped_or_are_mosaics(split):
         assert np.mean(changed) == pytest.approx(0.5, abs=0.08)
 
 
+def test_examples_span_the_cfgs_colour_ranges(tmp_path):
+    cv2.imwrite(str(tmp_path / "a.png"), cv2.cvtColor(np.full((8, 8, 3), (90, 150, 150), np.uint8), cv2.COLOR_HSV2BGR))
+    plain = Split.of([(str(tmp_path / "a.png"), np.zeros((0, 5), np.float32))])
+    drawn = examples(plain, 300, hue=0.1, saturation=1.5, exposure=1.2)
+    hsv = np.array([cv2.cvtColor(image, cv2.COLOR_RGB2HSV)[0, 0] for image, _ in drawn], int)
+    assert hsv.min(axis=0) == pytest.approx([72, 100, 125], abs=4)
+    assert hsv.max(axis=0) == pytest.approx([108, 225, 180], abs=4)
+
+
+def test_half_of_a_mosaics_views_slide_into_a_corner(split, monkeypatch):
+    crops, crop_and_resize = [], augment._crop_and_resize
+    monkeypatch.setattr(augment, "_crop_and_resize", lambda *view: crops.append(view[1]) or crop_and_resize(*view))
+    drawn = examples(split, 200, jitter=0.3, mosaic=True)
+    views_in_mosaics = (len(crops) - len(drawn)) * 4 / 3
+    slid = sum(0 in crop[:2] and 0 in crop[2:] for crop in crops)
+    assert slid / views_in_mosaics == pytest.approx(0.5, abs=0.08)
+
+
 def test_max_bounds_the_boxes(split):
     assert max(len(boxes) for _, boxes in examples(split, jitter=0.3, mosaic=True, max_boxes=2)) == 2
 
@@ -121,11 +140,11 @@ def test_the_stream_depends_on_the_seed_and_not_on_how_it_is_cut_or_loaded():
     project = demo_project("mosaic=1")
 
     def drawn(seed, workers, size):
-        stream = Stream(project, seed, workers, pin_memory=False)
-        requests = [Request(first, size, project.architecture.input) for first in range(0, 12, size)]
+        stream = Stream(project, seed, workers, CPU)
+        requests = [Request(first, size, project.architecture.input) for first in range(0, 80, size)]
         batches = [*stream.load(requests[:1]), *stream.load(requests[1:])]
         stream.close()
         return torch.cat([torch.cat([b.images.flatten(1), b.truths.flatten(1)], dim=1) for b in batches])
 
-    assert torch.equal(drawn(0, 0, 6), drawn(0, 2, 2))
-    assert not torch.equal(drawn(0, 0, 6), drawn(1, 0, 6))
+    assert torch.equal(drawn(0, 0, 8), drawn(0, 3, 40))
+    assert not torch.equal(drawn(0, 0, 8), drawn(1, 0, 8))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import SHARED, needs_shared
-from trainers._data.images import check_signatures, read_image
+from trainers._data.images import check_images, read_image
 from trainers._data.reading import read_dataset
 from trainers._errors import InputError
 
@@ -73,6 +73,7 @@ def test_labels_may_lie_beside_the_images_and_be_empty(root):
     [
         ("2 .5 .5 .1 .1", "names a class that the dataset lacks"),
         ("1 320 240 10 10", "has a coordinate outside"),
+        ("1 1.3 .5 .1 .1", "has a coordinate outside"),
         ("1 0,5 0,5 0,1 0,1", "is not five numbers"),
         ("1 nan .5 .1 .1", "is not five numbers"),
     ],
@@ -86,6 +87,18 @@ def test_a_few_bad_labels_are_reported_and_many_are_refused(root, label, cause):
     path.write_text(f"{label}\n" * 5)
     with pytest.raises(InputError, match=f"b.txt:1: {cause}"):
         read_dataset(root / "obj.data")
+
+
+def test_a_box_without_area_is_reported(root):
+    (root / "labels/val/b.txt").write_text(f"{GOOD}1 .5 .5 0 .1")
+    [warning] = read_dataset(root / "obj.data").warnings
+    assert "b.txt:2: has no area (1 of 22 labels)" in warning
+
+
+def test_a_jpeg_without_its_end_is_read_as_darknet_reads_it(demo_data, tmp_path):
+    whole = demo_data.parent / "val" / "0000.jpg"
+    (tmp_path / "cut.jpg").write_bytes(whole.read_bytes()[:-2])
+    np.testing.assert_array_equal(read_image(str(tmp_path / "cut.jpg"), 3), read_image(str(whole), 3))
 
 
 def test_missing_labels_and_leaked_images_are_reported(root):
@@ -120,8 +133,8 @@ def test_images_are_rgb_or_grey_and_other_files_are_found_early(root):
     assert read_image(path, 3)[0, 0].tolist() == [3, 2, 1]
     assert read_image(path, 1).shape == (4, 6, 1)
     (root / "images/val/b.png").write_text("<html>")
-    with pytest.raises(InputError, match=r"b\.png: is not an image"):
-        check_signatures(read_dataset(root / "obj.data").val.images)
+    with pytest.raises(InputError, match=r"b\.png: cannot be decoded"):
+        check_images(read_dataset(root / "obj.data").val.images)
 
 
 @pytest.fixture(scope="module")

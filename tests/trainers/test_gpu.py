@@ -18,7 +18,7 @@ CUDA = torch.device("cuda", 0)
 
 
 def micro_batches(project, count):
-    stream = Stream(project, seed=0, workers=0, pin_memory=True)
+    stream = Stream(project, seed=0, workers=0, device=CUDA)
     return list(stream.load(Request(8 * index, 8, project.architecture.input) for index in range(count)))
 
 
@@ -72,7 +72,7 @@ def test_convolutions_run_in_half_precision_and_channels_last(alone, asked, dtyp
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_learns_and_is_metered(alone, precision):
     project = demo_project()
-    reports = list(train(project, spec_of(project, (1, 16, 1), 500, precision=precision, cpus=4), alone(CUDA)))
+    reports = list(train(project, spec_of(project, (1, 32, 1), 500, precision=precision, cpus=4), alone(CUDA)))
     progress = [report for report in reports if isinstance(report, Progress)]
     samples = [sample for report in progress for sample in report.gpu_samples]
     assert isinstance(reports[-2], Evaluated)

@@ -19,7 +19,7 @@ from trainers._network.network import network_input
 
 
 def stream_of(project):
-    return Stream(project, 0, 0, pin_memory=False)
+    return Stream(project, 0, 0, CPU)
 
 
 def micro_batches(project, size=8):
@@ -71,10 +71,10 @@ def test_a_larger_stopbackward_blocks_gradients_until_that_count(alone):
     learner = Learner(project, spec_of(project, (1, 16, 2), 5), alone())
     kernel, batches = learner.network.blocks[0].kernel, micro_batches(project)
     start, moved = kernel.detach().clone(), []
-    for _ in range(3):
+    for _ in range(4):
         learner.update(batches)
         moved.append(not torch.equal(kernel, start))
-    assert moved == [False, False, True]
+    assert moved == [False, False, False, True]
 
 
 def test_the_average_replaces_the_weights_at_its_end(alone):
@@ -132,6 +132,15 @@ def test_speed_leaves_out_start_up_and_pauses_but_not_loading(alone, monkeypatch
     progress = of_kind(reports, Progress)
     assert progress[0].images_per_s is None
     assert (progress[-1].images_per_s, progress[-1].train_s, progress[-1].data_wait_share) == (8, 118, 1)
+
+
+def test_random_changes_what_the_network_is_fed(alone, monkeypatch):
+    widths, accumulate = [], Learner._accumulate
+    monkeypatch.setattr(Learner, "_accumulate", lambda *a: widths.append(a[1].images.shape[2]) or accumulate(*a))
+    project = demo_project("resize_step=8", "random=1", batch=2, subdivisions=1)
+    list(train(project, spec_of(project, (1, 2, 1), 60, 1e-4), alone()))
+    assert widths[:10] == [96] * 10
+    assert len(set(widths)) > 2
 
 
 def test_divergence_ends_a_trial(alone):

@@ -115,3 +115,10 @@ def test_the_gradient_is_minus_delta_times_delta_normalizer():
     delta = loss.delta(z, truths, DEMO.input)
     torch.testing.assert_close(z.grad, -3 * delta)
     assert delta[0, 4, 7, 7] > 0
+
+
+@pytest.mark.parametrize(("kind", "shown"), [("ciou", 2 * 128 * 1.0), ("mse", 128 * 1.0)])
+def test_the_logged_loss_is_darknets(kind, shown):
+    """128 positions at an objectness of ½ and no truth: each δ is −1. An IoU loss applies the 2 once more."""
+    loss = HeadLoss(read_architecture(demo_cfg(head="obj_normalizer=2", iou_loss=kind)).heads[0], CPU)
+    assert loss(torch.zeros(1, 16, 8, 8), torch.zeros(1, 1, 5), DEMO.input)[1] == shown

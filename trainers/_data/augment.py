@@ -151,7 +151,8 @@ def _draw_mosaic(split: Split, settings: Augmentation, shape: Shape, rng: Genera
         canvas[y0:y1, x0:x1] = view.image[y0 - dy : y1 - dy, x0 - dx : x1 - dx]
         low, high = ((x0, y0), (x1, y1)) if settings.mosaic_bound else ((0, 0), (width, height))
         view.edges[:, 1:] = (view.edges[:, 1:] * scale + (dx, dy) * 2).clip(low * 2, high * 2) / scale
-        kept.append(_visible(view.edges, shape))
+        # Darknet also drops a box that spans the whole canvas.
+        kept.append(_visible(view.edges[(view.edges[:, 3:5] - view.edges[:, 1:3] < 1).all(axis=1)], shape))
     return canvas, np.concatenate(kept)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -14,15 +15,20 @@ from trainers._files import read_bytes
 Image = NDArray[np.uint8]
 """Height × width × channels, in RGB order."""
 
-_REMEDY = "Replace the image, or take it out of the dataset"
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 def read_image(path: str, channels: int) -> Image:
-    raw = np.frombuffer(read_bytes(Path(path)), np.uint8)
-    mode = cv2.IMREAD_COLOR_RGB if channels == 3 else cv2.IMREAD_GRAYSCALE
-    image = cv2.imdecode(raw, mode) if raw.size else None
+    raw = read_bytes(Path(path))
+    if raw.startswith(_JPEG_START) and not raw.endswith(_JPEG_END):
+        raw += _JPEG_END  # Darknet reads what there is of a cut-off JPEG, and `imdecode` does so only with this.
+    image = None
+    with suppress(cv2.error):
+        image = cv2.imdecode(
+            np.frombuffer(raw, np.uint8), cv2.IMREAD_COLOR_RGB if channels == 3 else cv2.IMREAD_GRAYSCALE
+        )
     if image is None:
-        raise bad_input(path, None, "cannot be decoded as an image", _REMEDY)
+        raise bad_input(path, None, "cannot be decoded as an image", "Replace it, or take it out of the dataset")
     return with_channel_axis(image)
 
 
@@ -31,19 +37,11 @@ def with_channel_axis(image: np.ndarray) -> Image:
     return image if image.ndim == 3 else image[:, :, None]
 
 
-def check_signatures(paths: Iterable[str]) -> None:
-    """Finds files that are not images at all, from their first bytes."""
-    unique = list(dict.fromkeys(paths))
-    with ThreadPoolExecutor(8) as pool:
-        for path, known in zip(unique, pool.map(cv2.haveImageReader, map(_native, unique)), strict=True):
-            if not known:
-                raise bad_input(path, None, "is not an image that can be read", _REMEDY)
-
-
-def _native(path: str) -> str:
+def check_images(paths: Iterable[str]) -> None:
+    """Decodes each once, so that a damaged one is found now and not when a trial first draws it."""
+    pool = ThreadPoolExecutor()
     try:
-        path.encode()
-    except UnicodeEncodeError:
-        # OpenCV crashes on such a name.
-        raise bad_input(ascii(path), None, "has a name that is not UTF-8", "Rename the file") from None
-    return path
+        for _ in pool.map(lambda path: read_image(path, 1).shape, dict.fromkeys(paths)):
+            pass
+    finally:
+        pool.shutdown(cancel_futures=True)

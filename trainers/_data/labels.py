@@ -20,7 +20,7 @@ _TOLERATED_SHARE = 0.05
 def read_split(images: Sequence[Path], classes: int, warnings: list[str]) -> Split:
     """A few bad labels are skipped and summarised in `warnings`. Many are an error."""
     faults: dict[tuple[str, str], list[tuple[Path, int]]] = defaultdict(list)
-    unlabelled = []
+    unlabelled, flat = [], []
     labelled: list[tuple[str, Boxes]] = []
     for image in images:
         rows = []
@@ -32,6 +32,8 @@ def read_split(images: Sequence[Path], classes: int, warnings: list[str]) -> Spl
                     rows.append(_parse_box(line, classes))
                 except _BadLabel as fault:
                     faults[fault.args].append((path, number))
+                else:
+                    flat += [(path, number)] if 0 in rows[-1][3:] else []
         labelled.append((str(image), np.array(rows, np.float32).reshape(-1, 5)))
     split = Split.of(labelled)
     skipped = sum(map(len, faults.values()))
@@ -43,6 +45,9 @@ def read_split(images: Sequence[Path], classes: int, warnings: list[str]) -> Spl
     if not len(split.boxes):
         remedy = "Put each image's .txt beside it, or under labels/ in place of images/"
         raise bad_input(images[0], None, "neither this image nor any other of its split has a box", remedy)
+    if flat:
+        text = f"has no area ({len(flat):,} of {len(split.boxes):,} labels); such a box is never learned or found"
+        warnings.append(located(*flat[0], text))
     if unlabelled:
         text = f"has no label file ({len(unlabelled):,} of {len(images):,} images); these count as background"
         warnings.append(located(unlabelled[0], None, text))
@@ -70,6 +75,7 @@ def _parse_box(line: str, classes: int) -> list[float]:
         raise _BadLabel("is not five numbers", "Write 'class cx cy w h' with spaces and decimal points")
     if not (values[0].is_integer() and 0 <= values[0] < classes):
         raise _BadLabel("names a class that the dataset lacks", f"Number the classes from 0 to {classes - 1}")
-    if min(values[1:]) < 0 or max(values[1:]) > _LARGEST_COORDINATE:
+    _, x, y, width, height = values
+    if min(values[1:]) < 0 or max(values[1:]) > _LARGEST_COORDINATE or max(x - width / 2, y - height / 2) > 1:
         raise _BadLabel("has a coordinate outside 0 to 1", "Divide pixels by the image's width and height")
     return values

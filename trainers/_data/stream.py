@@ -5,6 +5,7 @@ order whatever their layout, and any rank can draw any part of the stream.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice, tee
 from typing import NamedTuple
 
 import cv2
@@ -21,6 +22,7 @@ from trainers._errors import InputError
 
 _EXAMPLES, _SIZES = 0, 1  # Keep the two sequences of random numbers apart.
 _ROUNDS_PER_SIZE = 10
+_SMALLEST_PART = 16  # Images. Below this, passing them between processes costs more than it saves.
 
 
 class Request(NamedTuple):
@@ -55,10 +57,11 @@ def input_shape(project: Project, schedule: Schedule, seed: int, images_seen: in
 
 
 class Stream:
-    """Loads micro-batches ahead of their use in `workers` processes, or on demand if that is 0."""
+    """Loads micro-batches onto a device: ahead of their use in `workers` processes, or on demand if that is 0."""
 
-    def __init__(self, project: Project, seed: int, workers: int, pin_memory: bool) -> None:
+    def __init__(self, project: Project, seed: int, workers: int, device: torch.device) -> None:
         cv2.setNumThreads(0)
+        self._workers, self._device = workers, device
         self._requests = _Requests()
         self._loader = DataLoader(
             _Examples(project, seed),
@@ -67,16 +70,32 @@ class Stream:
             num_workers=workers,
             persistent_workers=workers > 0,
             multiprocessing_context="fork" if workers else None,
-            pin_memory=pin_memory,
+            pin_memory=device.type == "cuda",
         )
 
     def load(self, requests: Iterable[Request]) -> Iterator[MicroBatch]:
         """Nothing is loaded before this call or beyond `requests`, so timing it times all of the loading."""
-        self._requests.pending = requests
-        for batch in self._loader:
-            if isinstance(batch, InputError):
-                raise batch
-            yield batch
+        ahead, behind = tee(map(self._divide, requests))
+        self._requests.pending = chain.from_iterable(ahead)
+        loaded = iter(self._loader)
+        for parts in behind:
+            images, truths = [], []
+            for part in islice(loaded, len(parts)):
+                if isinstance(part, InputError):
+                    raise part
+                images.append(part.images.to(self._device, non_blocking=True))
+                truths.append(part.truths.to(self._device, non_blocking=True))
+            yield MicroBatch(parts[0].first, *(torch.cat(t) if len(t) > 1 else t[0] for t in (images, truths)))
+
+    def _divide(self, request: Request) -> list[Request]:
+        """The workers share a large micro-batch.
+
+        If one built it alone, the wait for the first after each evaluation would grow with its size and count
+        against large layouts, and so would the shared memory that the loaded ones take.
+        """
+        first, count, shape = request
+        size = max(_SMALLEST_PART, -(-count // max(1, self._workers)))
+        return [Request(first + start, min(size, count - start), shape) for start in range(0, count, size)]
 
     def close(self) -> None:
         """Ends the workers, which PyTorch does when their loader is dropped."""

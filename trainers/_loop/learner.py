@@ -16,8 +16,8 @@ from trainers._network.loss import HeadLoss
 from trainers._network.network import Network, network_input
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Darknet's gradients are sums over all cells, and large. PyTorch's 65,536 would skip the first updates.
-_FIRST_LOSS_SCALE = 256.0
+# Darknet's gradients are sums over all cells, and reach several hundred at the start. fp16 ends at 65,504.
+_FIRST_LOSS_SCALE = 32.0
 
 
 def resolve_precision(asked: Precision, device: torch.device) -> str:
@@ -38,6 +38,7 @@ class Learner:
         self.images_seen = 0
         self.learning_rate = 0.0
         self.precision = resolve_precision(spec.precision, device)
+        torch.backends.cudnn.allow_tf32 = False  # Otherwise fp32 convolutions would keep 10 bits on Ampere and later.
         self.network = Network(project.architecture, spec.seed)
         if project.weights:
             self.network.load(project.weights)
@@ -82,8 +83,7 @@ class Learner:
         device = self._group.device
         # Dropout then depends on the place in the stream, and not on the rank that got there.
         self._group.seed(hash((self._spec.seed, batch.first)))
-        upcoming = self.images_seen + self._spec.layout.global_batch
-        stopped = [layer for layer, until in self._spec.schedule.thaws if upcoming < until]
+        stopped = [layer for layer, until in self._spec.schedule.thaws if self.images_seen < until]
         with torch.autocast(device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
             return self.network(network_input(batch.images, device), max([self._frozen_layer, *stopped]))
 
@@ -116,10 +116,9 @@ class Learner:
 
     def _accumulate(self, batch: MicroBatch) -> None:
         _, height, width, channels = batch.images.shape
-        truths = batch.truths.to(self._group.device, non_blocking=True)
         outputs = self.forward(batch)
         shape, global_batch = Shape(channels, height, width), self._spec.layout.global_batch
-        heads = [loss(z, truths, shape) for loss, z in zip(self._losses, outputs, strict=True)]
+        heads = [loss(z, batch.truths, shape) for loss, z in zip(self._losses, outputs, strict=True)]
         surrogates, shown = (torch.stack(parts) for parts in zip(*heads, strict=True))
         self._gradients[-1] += shown.mean() / global_batch
         surrogate = self._scaler.scale(surrogates.sum() / global_batch)

@@ -23,7 +23,7 @@ from trainers._contract import (
     TrialSpec,
 )
 from trainers._data.stream import Request, Stream, input_shape
-from trainers._errors import OutOfMemory
+from trainers._errors import OutOfMemory, bad_input
 from trainers._loop.learner import Learner
 from trainers._loop.ranks import Group
 from trainers._loop.validation import calibrate, validate
@@ -37,6 +37,7 @@ _START_UP_UPDATES = 3
 _REPORTS = 50
 _MOST_UPDATES_PER_REPORT = 100
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc|Insufficient memory")
+_NO_SHARED_MEMORY = re.compile(r"shared memory ?\(shm\)|out of shared memory|unable to write to file </torch_")
 
 
 def train(project: Project, spec: TrialSpec, group: Group) -> Generator[Report, None, None]:
@@ -52,10 +53,13 @@ def train(project: Project, spec: TrialSpec, group: Group) -> Generator[Report, 
     try:
         with (
             closing(GpuMonitor(uuid, group.rank)) as monitor,
-            closing(Stream(project, spec.seed, max(1, spec.cpus - 1) if on_gpu else 0, on_gpu)) as stream,
+            closing(Stream(project, spec.seed, max(1, spec.cpus - 1) if on_gpu else 0, group.device)) as stream,
         ):
             yield from _Trial(project, spec, group, stream, monitor).run()
     except Exception as error:
+        if _NO_SHARED_MEMORY.search(str(error)):
+            remedy = "Enlarge it (docker run --shm-size 2g), or lower cpus_per_gpu"
+            raise bad_input("/dev/shm", None, "is too small for the image loaders", remedy) from error
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise OutOfMemory(str(error).strip().partition("\n")[0][:300] or "out of memory") from error
         raise
