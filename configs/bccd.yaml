@@ -4,7 +4,7 @@ weights: yolo-fastest/yolo-fastest-1.1.conv.109
 data: bccd/bccd.data
 search:
   gpus: [1]
-  global_batch: [64, 96, 128]
+  global_batch: [64, 128]
   subdivisions: [1]
   lr_factor: {low: 0.125, high: 1}
 goal:
