@@ -1,5 +1,6 @@
 """Runs trials in real rank processes."""
 
+import os
 import pickle
 import tempfile
 from pathlib import Path
@@ -28,3 +29,5 @@ def _rank(rank, project, specs, device, backend, folder):
     if rank == 0:
         (folder / "reports").write_bytes(pickle.dumps(results))
     group.leave()
+    # A gloo thread that is still letting go of a tensor aborts the process if the interpreter shuts down under it.
+    os._exit(0)
