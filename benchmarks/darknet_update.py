@@ -25,6 +25,7 @@ import torch
 from trainers._contract import Finished, Layout, Progress, Project, TrialSpec
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.cfg import read_cfg
+from trainers._darknet.editing import edited
 from trainers._darknet.weights import Weights, read_weights
 from trainers._loop.ranks import Group
 from trainers._loop.trial import train
@@ -45,7 +46,7 @@ BOXES = [(0, 0.3, 0.3, 0.2, 0.3), (1, 0.7, 0.6, 0.5, 0.6), (2, 0.21, 0.8, 0.06, 
 def write_inputs(source: Path, folder: Path) -> None:
     cfg = read_cfg(source)
     edits = {index: LAYERS[layer.kind] for index, layer in enumerate(cfg.layers) if layer.kind in LAYERS}
-    (folder / "net.cfg").write_text(cfg.edited(NET, edits, ""))
+    (folder / "net.cfg").write_text(edited(cfg, NET, edits, ""))
     architecture = read_architecture(read_cfg(folder / "net.cfg"))
     (folder / "start.weights").write_bytes(Network(architecture).weights(0).to_bytes())
     picture = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), dtype=np.uint8)

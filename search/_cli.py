@@ -10,13 +10,17 @@ from pathlib import Path
 from search._errors import SweepError
 from trainers._errors import InputError
 
+_DATA = "a dataset file or the word demo"
+_FORMATS = ("torchscript", "onnx", "onnx-fp16", "onnx-int8", "tensorrt")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale lacks must not end a sweep.
     try:
-        importlib.import_module(f"search._commands.{arguments.pop('command')}").main(**arguments)
+        module = arguments.pop("command").replace("-", "_")
+        importlib.import_module(f"search._commands.{module}").main(**arguments)
     except (InputError, SweepError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -24,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not '{text}'")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,7 +47,22 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    run = command("run", "run a sweep")
+    def json_flag(target: argparse.ArgumentParser) -> None:
+        target.add_argument("--json", dest="as_json", action="store_true", help="print one JSON document")
+
+    def output_flag(target: argparse.ArgumentParser) -> None:
+        target.add_argument("-o", "--out", type=Path, required=True, metavar="OUT", help="the file to write")
+
+    def network(target: argparse.ArgumentParser) -> None:
+        target.add_argument("cfg", type=Path, metavar="CFG")
+        target.add_argument("weights", type=Path, metavar="WEIGHTS")
+
+    def tracking_flags(target: argparse.ArgumentParser, experiment: str) -> None:
+        text = "default: MLFLOW_TRACKING_URI, else sqlite:///mlruns/mlflow.db"
+        target.add_argument("--tracking-uri", metavar="URI", help=text)
+        target.add_argument("--experiment", default=experiment, metavar="NAME", help=f"default: {experiment}")
+
+    run = command("run", "run a sweep, or resume it")
     run.add_argument("sweep_file", type=Path, metavar="SWEEP")
     run.add_argument("--out", type=Path, metavar="DIR", help="where results go (default: sweeps/<name>)")
     run.add_argument("--address", metavar="RAY", help="join this Ray cluster (default: RAY_ADDRESS, else start one)")
@@ -46,13 +71,60 @@ def _parser() -> argparse.ArgumentParser:
     init = command("init", "write a starter sweep.yaml here")
     init.add_argument("--demo", action="store_true", help="write one that runs as it is")
 
-    evaluate = command("eval", "score weights on a dataset's validation images")
-    evaluate.add_argument("cfg", type=Path, metavar="CFG")
-    evaluate.add_argument("weights", type=Path, metavar="WEIGHTS")
-    evaluate.add_argument("data", metavar="DATA", help="a Darknet .data file, a data.yaml or the word demo")
-    evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one JSON document")
+    check = command("check", "read all of a sweep's input, and train nothing")
+    check.add_argument("sweep_file", type=Path, metavar="SWEEP")
+    json_flag(check)
+
+    doctor = command("doctor", "verify the driver, CUDA, cuDNN, NCCL and each GPU")
+    doctor.add_argument("sweep_file", type=Path, nargs="?", metavar="SWEEP", help="test the devices that it chooses")
+    json_flag(doctor)
+
+    status = command("status", "show how far a sweep has come")
+    status.add_argument("folder", type=Path, metavar="DIR")
+    json_flag(status)
+
+    report = command("report", "write a sweep's report.html and trials.csv")
+    report.add_argument("folder", type=Path, metavar="DIR")
 
     ui = command("ui", "open the MLflow UI")
     ui.add_argument("folder", type=Path, nargs="?", metavar="DIR", help="use the store of the sweep in this folder")
     ui.add_argument("--port", type=int, default=5000, help="default: 5000")
+
+    scale = command("scale", "apply the linear rule alone to a cfg")
+    scale.add_argument("cfg", type=Path, metavar="CFG")
+    scale.add_argument("--gpus", type=_count, required=True, metavar="N")
+    scale.add_argument("--from-gpus", type=_count, default=1, metavar="M", help="what CFG runs on now (default: 1)")
+    scale.add_argument("--fork", choices=("alexeyab", "hank"), default="alexeyab", help="default: alexeyab")
+    output_flag(scale)
+
+    partial = command("partial", "cut a backbone from weights")
+    network(partial)
+    partial.add_argument("layers", type=_count, metavar="LAYERS", help="how many leading layers to keep")
+    output_flag(partial)
+
+    evaluate = command("eval", "score weights on a dataset's validation images")
+    network(evaluate)
+    evaluate.add_argument("data", metavar="DATA", help=_DATA)
+    json_flag(evaluate)
+
+    export = command("export", "write weights in another format, and check it against PyTorch")
+    network(export)
+    export.add_argument("--format", dest="kind", required=True, choices=_FORMATS)
+    export.add_argument("--data", metavar="DATA", help=f"{_DATA}; onnx-int8 is calibrated on its training images")
+    output_flag(export)
+
+    latency = command("latency", "measure the latency, size and mAP of each format")
+    network(latency)
+    latency.add_argument("data", metavar="DATA", help=_DATA)
+    latency.add_argument("--format", dest="kinds", action="append", choices=_FORMATS, help="repeatable; default: all")
+    latency.add_argument("--runs", type=_count, default=500, metavar="N", help="timed calls per format (default: 500)")
+    tracking_flags(latency, "latency")
+    json_flag(latency)
+
+    log = command("import-log", "turn a Darknet training log into an MLflow run")
+    log.add_argument("log", type=Path, metavar="LOG")
+    log.add_argument("--gpus", type=_count, metavar="N", help="the run's GPU count, if the log does not show it")
+    log.add_argument("--batch", type=_count, metavar="B", help="the cfg's batch, if the log does not show it")
+    tracking_flags(log, "darknet")
+    json_flag(log)
     return parser

@@ -25,7 +25,10 @@ def drive(plan: Plan, folder: Path, fresh: bool, ray: AbstractContextManager[obj
         cause = f"the MLflow store would lie inside the sweep's folder {folder}, which --fresh sets aside"
         raise bad_input(store.database, None, cause, "Choose another tracking_uri or another --out")
     client, experiment_id = open_experiment(store, plan.sweep.name)
-    with claimed(folder, fresh) as aside, closing(Record(folder, first_facts(plan, store, experiment_id))) as record:
+    with (
+        claimed(folder, fresh) as aside,
+        closing(Record.create(folder, first_facts(plan, store, experiment_id))) as record,
+    ):
         if aside:
             terminal.say(f"The earlier sweep is now in {os.path.relpath(aside)}")
         results = Results(plan, record, folder)

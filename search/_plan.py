@@ -1,37 +1,23 @@
-"""Reads and checks everything that a sweep needs, and settles what it may try."""
+"""Settles what a sweep may try, from its input and the hardware."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from search._hardware import Hardware, count_ranks
+from search._inputs import Inputs
 from search._policy import space as spaces
 from search._policy.pruning import rungs
 from search._policy.ranking import Workload
 from search._policy.space import Candidate, Space
 from search._scaling import Baseline
-from search._sweep_file import Sweep, read_sweep
+from search._sweep_file import Sweep
 from search._trial import Role, Trial
-from trainers._contract import Layout, Project, TrialSpec
-from trainers._darknet.cfg import Cfg, read_cfg
+from trainers._contract import Layout, TrialSpec
 from trainers._darknet.schedule import Schedule
-from trainers._data.demo import demo_dataset
-from trainers._data.images import check_images
 from trainers._errors import located
-from trainers._files import is_file
-from trainers._project import read_project
-from trainers._yaml import YamlFile
 
 # More CPU ranks than this teach nothing about GPUs, so the default range stops here.
 _MOST_DEFAULT_CPU_RANKS = 4
 _LARGEST_USUAL_DROP = 0.2
-
-
-@dataclass(frozen=True)
-class Inputs:
-    sweep: Sweep
-    file: YamlFile
-    cfg: Cfg
-    project: Project
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,25 +52,6 @@ class Plan:
             precision=self.sweep.precision,
             cpus=self.cpus_per_gpu,
         )
-
-
-def read_inputs(path: Path) -> Inputs:
-    sweep, file = read_sweep(path)
-    if sweep.storage is not None:
-        remedy = "Remove it, and choose the sweep's folder with --out"
-        raise file.error(["storage"], "storage is not supported in this version", remedy)
-
-    def named(key: str, written: str) -> Path:
-        place = path.parent / (Path.home() / written[2:] if written.startswith("~/") else written)
-        if not is_file(place):
-            raise file.error([key], f"{key} names '{place}', which is no file", "Give its path from the sweep file")
-        return place
-
-    cfg = read_cfg(named("cfg", sweep.cfg))
-    data = demo_dataset() if sweep.data == "demo" else named("data", sweep.data)
-    project = read_project(cfg, data, named("weights", sweep.weights) if sweep.weights else None)
-    check_images(project.dataset.train.images + project.dataset.val.images)
-    return Inputs(sweep, file, cfg, project)
 
 
 def make_plan(inputs: Inputs, hardware: Hardware) -> Plan:

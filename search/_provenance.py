@@ -32,6 +32,7 @@ def first_facts(plan: Plan, store: Store, experiment_id: str) -> dict[str, Any]:
         "started_at": time.time(),
         "sweep": sweep,
         "cfg": inputs.cfg.text,
+        "classes": inputs.project.dataset.classes,
         "fingerprints": fingerprints,
         "versions": {name: library.version for name, library in installed.items() if library},
         "mlflow": {"tracking_uri": store.public_uri, "experiment_id": experiment_id},

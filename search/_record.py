@@ -5,16 +5,17 @@ import math
 import sqlite3
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from search._trial import Trial
+from trainers._errors import bad_input
+from trainers._files import is_file
 
 FILE_NAME = "sweep.db"
-_FORMAT = 1
+FORMAT = 1
 _SCHEMA = f"""
-BEGIN;
 CREATE TABLE facts (key TEXT PRIMARY KEY, json TEXT NOT NULL);
 CREATE TABLE trials (id TEXT PRIMARY KEY, json TEXT NOT NULL);
 CREATE TABLE points (
@@ -26,9 +27,9 @@ CREATE TABLE points (
     unix_time REAL NOT NULL,
     UNIQUE (trial, key, images_seen)
 );
-PRAGMA user_version = {_FORMAT};
-COMMIT;
+PRAGMA user_version = {FORMAT};
 """
+_BUSY_TIMEOUT_S = 60
 
 
 class Point(NamedTuple):
@@ -42,59 +43,123 @@ class Point(NamedTuple):
 
 
 class Record:
-    """Every change is on disk when its method returns. The driver's threads may share one."""
+    """Every change is on disk when its method returns. The driver's threads may share one.
 
-    def __init__(self, folder: Path, facts: Mapping[str, Any]) -> None:
-        """Starts a new record. `facts` describes the sweep as a whole, in values that JSON can hold."""
-        self._database = sqlite3.connect(folder / FILE_NAME, check_same_thread=False)
-        self._database.executescript(_SCHEMA)
+    Other processes may open it to read. They see the trials and facts of the moment at which they did.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / FILE_NAME
+        if not is_file(path):
+            raise bad_input(folder, None, f"holds no sweep: {FILE_NAME} is missing", "Give a sweep's folder")
         self._lock = threading.RLock()
-        self._trials: dict[str, Trial] = {}
-        self.facts: dict[str, Any] = {}
-        self.set_facts(**facts)
+        self._watchers: list[set[str]] = []
+        try:
+            self._database = sqlite3.connect(path, _BUSY_TIMEOUT_S, check_same_thread=False)
+            [(version,)] = self._database.execute("PRAGMA user_version")
+            if version > FORMAT:
+                raise bad_input(path, None, f"has format {version}, from a later version", "Upgrade yolosweep")
+            self.facts: dict[str, Any] = dict(self._decoded("facts"))
+            trials = [Trial(**fields) for _, fields in self._decoded("trials")]
+        except (sqlite3.DatabaseError, ValueError, TypeError) as error:
+            remedy = "Restore it from a backup, or start again with --fresh"
+            raise bad_input(path, None, f"cannot be read as a sweep's record: {error}", remedy) from error
+        self._trials = {trial.id: trial for trial in sorted(trials, key=_number)}
+
+    @classmethod
+    def create(
+        cls, folder: Path, facts: Mapping[str, Any], trials: Iterable[tuple[Trial, Iterable[Point]]] = ()
+    ) -> "Record":
+        """The file appears whole or not at all. `facts` describes the sweep, in values that JSON can hold."""
+        partial = folder / f".{FILE_NAME}.partial"
+        partial.unlink(missing_ok=True)
+        database = sqlite3.connect(partial)
+        try:
+            database.executescript(f"PRAGMA journal_mode = MEMORY; BEGIN; {_SCHEMA}")
+            _write_facts(database, facts)
+            for trial, points in trials:
+                _write_trial(database, trial, points)
+            database.commit()
+        finally:
+            database.close()
+        partial.replace(folder / FILE_NAME)
+        return cls(folder)
 
     def close(self) -> None:
         with self._lock:
             self._database.close()
 
     def set_facts(self, **facts: Any) -> None:
-        with self._lock, self._database:
-            rows = [(key, json.dumps(value)) for key, value in facts.items()]
-            self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
-            self.facts |= facts
+        with self._lock:
+            with self._database:
+                _write_facts(self._database, facts)
+            self.facts = self.facts | facts
 
     @property
     def trials(self) -> list[Trial]:
         """In the order of their numbers."""
         with self._lock:
-            return sorted(self._trials.values(), key=lambda trial: int(trial.id[1:]))
+            return list(self._trials.values())
 
     def trial(self, trial_id: str) -> Trial:
         return self._trials[trial_id]
 
-    def add(self, trial: Trial) -> None:
-        self._store(trial, ())
+    def add(self, trial: Trial, points: Iterable[Point] = ()) -> None:
+        with self._lock:
+            last = next(reversed(self._trials.values()), trial)
+            self._store(trial, points)
+            if _number(trial) < _number(last):
+                self._trials = {each.id: each for each in sorted(self._trials.values(), key=_number)}
 
     def update(self, trial_id: str, points: Iterable[Point] = (), **changes: Any) -> Trial:
         """A curve keeps its first point at each step."""
         with self._lock:
             return self._store(replace(self._trials[trial_id], **changes), points)
 
-    def points_after(self, serial: int) -> list[tuple[int, Point]]:
-        """In the order in which they were recorded, each with its serial number. Those start at 1."""
+    def watch(self) -> set[str]:
+        """A set to which the id of every trial that changes is added. It starts with all of them."""
         with self._lock:
-            rows = self._database.execute("SELECT * FROM points WHERE serial > ? ORDER BY serial", [serial])
-            return [
-                (number, Point(trial, key, step, math.nan if value is None else value, when))
-                for number, trial, key, step, value, when in rows
-            ]
+            self._watchers.append(set(self._trials))
+            return self._watchers[-1]
+
+    def points(self, trial_id: str) -> list[Point]:
+        """In the order in which they were recorded, so a later call only adds to the end."""
+        with self._lock:
+            rows = self._database.execute("SELECT * FROM points WHERE trial = ? ORDER BY serial", [trial_id])
+            return [_point(*row) for row in rows]
+
+    def curves(self, trial_id: str, keys: str) -> list[Point]:
+        """The points whose key matches the glob `keys`, by key and then by step."""
+        query = "SELECT * FROM points WHERE trial = ? AND key GLOB ? ORDER BY key, images_seen"
+        with self._lock:
+            return [_point(*row) for row in self._database.execute(query, [trial_id, keys])]
+
+    def _decoded(self, table: str) -> list[tuple[str, Any]]:
+        return [(key, json.loads(text)) for key, text in self._database.execute(f"SELECT * FROM {table}").fetchall()]
 
     def _store(self, trial: Trial, points: Iterable[Point]) -> Trial:
-        with self._lock, self._database:
-            row = (trial.id, json.dumps(asdict(trial)))
-            self._database.execute(
-                "INSERT INTO trials VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET json = excluded.json", row
-            )
-            self._database.executemany("INSERT OR IGNORE INTO points VALUES (NULL, ?, ?, ?, ?, ?)", points)
-            self._trials[trial.id] = trial
+        with self._database:
+            _write_trial(self._database, trial, points)
+        self._trials[trial.id] = trial
+        for watcher in self._watchers:
+            watcher.add(trial.id)
         return trial
+
+
+def _number(trial: Trial) -> int:
+    return int(trial.id[1:])
+
+
+def _point(_: int, trial: str, key: str, images_seen: int, value: float | None, unix_time: float) -> Point:
+    return Point(trial, key, images_seen, math.nan if value is None else value, unix_time)
+
+
+def _write_facts(database: sqlite3.Connection, facts: Mapping[str, Any]) -> None:
+    rows = [(key, json.dumps(value)) for key, value in facts.items()]
+    database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
+
+
+def _write_trial(database: sqlite3.Connection, trial: Trial, points: Iterable[Point]) -> None:
+    query = "INSERT INTO trials VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET json = excluded.json"
+    database.execute(query, (trial.id, json.dumps(vars(trial))))
+    database.executemany("INSERT OR IGNORE INTO points VALUES (NULL, ?, ?, ?, ?, ?)", points)

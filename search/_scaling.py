@@ -11,6 +11,7 @@ from decimal import Decimal
 from search._sweep_file import Fork
 from trainers._contract import Layout
 from trainers._darknet.cfg import Cfg
+from trainers._darknet.editing import edited
 from trainers._darknet.recipe import Recipe
 from trainers._darknet.schedule import Schedule
 
@@ -49,7 +50,7 @@ def scaled_cfg(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, f
     changed = {key: value for key, value in after.items() if value != before[key]}
     # A `stopbackward` of 1 would freeze the layers for good.
     thaws = {layer: {"stopbackward": str(max(2, images // batch))} for layer, images in schedule.thaws}
-    return cfg.edited(changed, thaws, note)
+    return edited(cfg, changed, thaws, note)
 
 
 def _net_values(schedule: Schedule, batch: int) -> dict[str, str]:

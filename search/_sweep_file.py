@@ -56,6 +56,7 @@ _Whole = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_not_a_truth_valu
 _Count = Annotated[int, Field(ge=1, lt=2**53), BeforeValidator(_not_a_truth_value)]
 _Counts = Annotated[tuple[_Count, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
 _Indexes = Annotated[tuple[_Whole, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
+_Seconds = Annotated[float, BeforeValidator(_as_seconds)]
 _Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
@@ -117,8 +118,15 @@ class Goal(_Keys):
 class Budget(_Keys):
     trials: _Count = 16
     images: _Count | None = None
-    time: Annotated[float, BeforeValidator(_as_seconds)] | None = None
+    time: _Seconds | None = None
     confirm_seeds: _Whole = 0
+
+
+class Recovery(_Keys):
+    checkpoint_interval: _Seconds = 300.0
+    retries: _Whole = 3
+    stall_timeout: Annotated[_Seconds, Field(ge=1, le=10**7)] = 600.0
+    wait_for_devices: _Seconds = 600.0
 
 
 class Sweep(_Keys):
@@ -133,6 +141,7 @@ class Sweep(_Keys):
     search: Search = Search()
     goal: Goal = Goal()
     budget: Budget = Budget()
+    recovery: Recovery = Recovery()
     seed: _Whole = 0
     devices: _Indexes | None = None
     cpus_per_gpu: _Count | None = None

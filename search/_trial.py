@@ -32,6 +32,16 @@ class Trial:
     peak_memory_mib: float | None = None
     power_w: float | None = None
     energy_j: float | None = None
+    card_memory_mib: float | None = None
+    """All that one of its cards has."""
+    sync_share_by_rank: list[float] | None = None
+    """The share of the steady state that each rank spent in the all-reduce, waiting for the others included."""
+    network_only_images_per_s: float | None = None
+    """The same ranks and mode on resident input, with no loading, YOLO loss or all-reduce."""
+    ap_per_class: list[list[float] | None] | None = None
+    """From the last evaluation: AP@0.5 and AP@0.5:0.95, or None for a class without a validation box."""
+    restarts: int = 0
+    """How often it went on from a checkpoint, or began again."""
     evaluations: list[dict[str, float]] = field(default_factory=list)
     """Each has `images_seen`, `map50`, `map50_95` and `eval_s`."""
     environment: dict[str, str] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from search._hardware import usable_cpus
+from search._machine import usable_cpus
 from search._terminal import warn
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.audit import refuse_other_networks

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from search import _terminal as terminal
 from search._folder import check_folder, default_folder
-from search._hardware import local_hardware
+from search._inputs import read_inputs
 from search._interrupts import raise_on_signals
-from search._plan import make_plan, read_inputs
+from search._machine import local_hardware
+from search._plan import make_plan
 from search._ray import cluster
 
 

@@ -49,7 +49,7 @@ class Mirror:
         self._client, self._store, self._record, self._warn = client, store, record, warn
         self._experiment = record.facts["mlflow"]["experiment_id"]
         self._copied_params = False
-        self._copied_serial = 0
+        self._sent: dict[str, int] = defaultdict(int)
         self._copied: dict[str, tuple[str, dict[str, str]]] = {}
         self._warned = False
 
@@ -94,19 +94,15 @@ class Mirror:
         parent = self._parent_run()
         # Trials are read before their points, so that no run ends before its curves are whole.
         trials = record.trials
-        points = record.points_after(self._copied_serial)
         for trial in record.trials:
             if trial.mlflow_run_id is None:
                 self._create_run(trial, parent)
-        curves = defaultdict(list)
-        for _, point in points:
-            # Recorded times make a repeat of this call harmless: MLflow drops identical rows.
-            curves[point.trial].append(Metric(point.key, point.value, _ms(point.unix_time), point.images_seen))
-        for trial_id, metrics in curves.items():
-            self._client.log_batch(self._run_of(trial_id), metrics)
-        if points:
-            self._copied_serial = points[-1][0]
         for trial in trials:
+            points = record.points(trial.id)[self._sent[trial.id] :]
+            # Recorded times make a repeat of this call harmless: MLflow drops identical rows.
+            metrics = [Metric(point.key, point.value, _ms(point.unix_time), point.images_seen) for point in points]
+            self._client.log_batch(self._run_of(trial.id), metrics)
+            self._sent[trial.id] += len(points)
             if self._copied.get(trial.id) != (trial.status, trial.environment):
                 self._describe(trial)
                 self._copied[trial.id] = trial.status, trial.environment

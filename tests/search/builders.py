@@ -1,7 +1,8 @@
 """Hand-made trials and plans."""
 
 from search._hardware import Hardware, Node
-from search._plan import make_plan, read_inputs
+from search._inputs import read_inputs
+from search._plan import make_plan
 from search._trial import Trial
 from tests.search.commands import write_sweep
 

@@ -11,8 +11,8 @@ import pytest
 
 from search._cli import main
 from search._folder import claimed, default_folder
+from search._inputs import read_inputs
 from search._mlflow.location import Store
-from search._plan import read_inputs
 from tests.search.commands import write_sweep
 from tests.support import DEMO_CFG, demo_cfg, demo_text
 from trainers._darknet.architecture import read_architecture

@@ -28,7 +28,7 @@ def sweep_of(tmp_path):
 
     def build(text, store=None, experiment="1"):
         plan = plan_of(tmp_path, text)
-        records.append(Record(tmp_path, first_facts(plan, store or Store("sqlite:////x.db"), experiment)))
+        records.append(Record.create(tmp_path, first_facts(plan, store or Store("sqlite:////x.db"), experiment)))
         results = Results(plan, records[0], tmp_path)
         conductor = Conductor(plan, records[0], results, lambda trial: None)
         return SimpleNamespace(plan=plan, record=records[0], results=results, conductor=conductor)

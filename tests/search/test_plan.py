@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from search import _hardware
-from search._hardware import Hardware, Node, local_hardware
-from search._plan import read_inputs
+from search import _machine
+from search._hardware import Hardware, Node
+from search._inputs import read_inputs
+from search._machine import local_hardware
 from search._sweep_file import Sweep, read_sweep
 from tests.search.builders import plan_of, trial
 from tests.search.commands import write_sweep
@@ -94,7 +95,6 @@ def test_what_is_left_out_is_reported(tmp_path, text, warning):
         ("budget: {images: 8}", 3, "less than one update"),
         ("budget: {time: 90}", 3, "duration with its unit"),
         ("weights: gone.weights", 3, "which is no file"),
-        ("storage: s3://bucket", 3, "not supported"),
         ("trainer: darknet", 3, "should be 'native'"),
         ("cfg: other.cfg", 3, "already set on line 1"),
         ("seed: 0\n\tname: a", 4, "not valid YAML"),
@@ -148,8 +148,8 @@ def test_a_trial_spans_nodes_only_if_it_must():
 
 
 def test_devices_are_numbered_as_nvidia_smi_numbers_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(_hardware, "installed_gpus", lambda: ["GPU-a", "GPU-b", "GPU-c", "GPU-hidden"])
-    monkeypatch.setattr(_hardware, "_cuda_cards", lambda: {"GPU-c": "H100", "GPU-b": "T4", "GPU-a": "H100"})
+    monkeypatch.setattr(_machine, "installed_gpus", lambda: ["GPU-a", "GPU-b", "GPU-c", "GPU-hidden"])
+    monkeypatch.setattr(_machine, "_cuda_cards", lambda: {"GPU-c": "H100", "GPU-b": "T4", "GPU-a": "H100"})
     file = read_inputs(write_sweep(tmp_path, "")).file
     assert local_hardware([0, 2], file).gpu_uuids == ("GPU-a", "GPU-c")
     for devices, message in [(None, "different GPU models"), ([3], "cannot see"), ([4], "has 4 GPUs")]:

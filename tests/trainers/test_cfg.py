@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import DEMO_CFG, demo_cfg, demo_text
+from trainers._darknet import editing
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.audit import audit_keys
 from trainers._darknet.cfg import parse_cfg, read_cfg
@@ -119,7 +120,7 @@ def test_a_size_that_random_would_reach_later_is_checked_now(demo_data):
 
 def test_an_edit_changes_values_and_nothing_else():
     text = "[net]\r\nbatch = 64  # per GPU\r\nbatch=1\r\n#steps=1\r\n[yolo]"
-    edited = parse_cfg(text, Path("a")).edited({"batch": "32", "steps": "5,6"}, {0: {"max": "9"}}, "why")
+    edited = editing.edited(parse_cfg(text, Path("a")), {"batch": "32", "steps": "5,6"}, {0: {"max": "9"}}, "why")
     assert edited == (
         "# why\r\n[net]\r\nsteps=5,6\r\nbatch = 32  # per GPU\r\nbatch=1\r\n#steps=1\r\n[yolo]\r\nmax=9\r\n"
     )

@@ -10,6 +10,7 @@ from tests.support import CPU, SHARED, demo_cfg, needs_shared, shared_cases
 from trainers._darknet.architecture import Shape, read_architecture
 from trainers._darknet.audit import audit_keys
 from trainers._darknet.cfg import parse_cfg, read_cfg
+from trainers._darknet.editing import edited
 from trainers._darknet.recipe import read_recipe
 from trainers._darknet.weights import Weights, read_weights
 from trainers._errors import InputError
@@ -39,7 +40,7 @@ def through_a_network(path, architecture):
 )
 def test_a_stock_network_builds_and_takes_gradients(path):
     # The YOLOv3 cfgs ship with the batch for testing.
-    cfg = parse_cfg(read_cfg(path).edited({"batch": "64"}, {}, ""), path)
+    cfg = parse_cfg(edited(read_cfg(path), {"batch": "64"}, {}, ""), path)
     architecture = read_architecture(cfg)
     read_recipe(cfg)
     audit_keys(cfg)

@@ -1,8 +1,7 @@
-"""The syntax of a cfg: sections of typed values, and edits that leave the rest of the file alone."""
+"""The syntax of a cfg: sections of typed values."""
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from trainers._files import read_text, split_lines
 _ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool"}
 _INTEGER = re.compile(r"([+-]?[0-9]{1,10})(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_ASSIGNMENT = re.compile(r"([^=]*=[ \t]*)[^#\r\n]*?([ \t]*(?:#.*)?[\r\n]*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -97,21 +95,6 @@ class Cfg:
     net: Section
     layers: tuple[Section, ...]
     warnings: list[str]
-
-    def edited(self, net: Mapping[str, str], layers: Mapping[int, Mapping[str, str]], note: str) -> str:
-        """The text with new values for some keys, under a comment. A missing key is added to its section."""
-        lines = split_lines(self.text)
-        newline = "\r\n" if "\r\n" in self.text else "\n"
-        for section, values in [(self.net, net), *((self.layers[i], v) for i, v in layers.items())]:
-            for key, value in values.items():
-                row = section.line_of(key) - 1
-                if key in section.entries:
-                    match = _ASSIGNMENT.fullmatch(lines[row])
-                    assert match, "every entry's line holds an assignment"
-                    lines[row] = match[1] + value + match[2]
-                else:
-                    lines[row] = lines[row].rstrip("\r\n") + f"{newline}{key}={value}{newline}"
-        return "".join([*(f"# {line}{newline}" for line in note.splitlines()), *lines])
 
 
 def read_cfg(path: Path) -> Cfg:
