@@ -54,14 +54,17 @@ class Conductor:
                     "precision": report.precision,
                     "backend": report.backend,
                 }
-                record.update(trial_id, environment=facts | report.versions)
+                record.update(trial_id, environment=facts | report.versions, card_memory_mib=report.card_memory_mib)
             case Progress():
                 measures: dict[str, Any] = {key: getattr(report, key) for key in _curves.MEASURES}
-                record.update(trial_id, _curves.points(trial_id, report), **measures)
+                record.update(
+                    trial_id, _curves.points(trial_id, report), sync_share_by_rank=report.sync_share_by_rank, **measures
+                )
             case Evaluated():
                 self._evaluated(trial_id, report)
             case Finished():
                 self._results.keep_weights(trial_id, report.weights)
+                record.update(trial_id, network_only_images_per_s=report.network_only_images_per_s)
                 self._end(trial_id, "finished", None)
             case Diverged():
                 self._end(trial_id, "diverged", report.reason)
@@ -102,6 +105,7 @@ class Conductor:
             _curves.points(trial_id, report),
             map50=report.score.map50,
             map50_95=report.score.map50_95,
+            ap_per_class=[ap and list(ap) for ap in report.score.per_class],
             evaluations=[*record.trial(trial_id).evaluations, _curves.evaluation_values(report)],
         )
         if report.images_seen >= schedule.images:

@@ -42,6 +42,9 @@ def _gpu_points(trial_id: str, sample: GpuSample) -> Iterator[Point]:
         "memory_usage_megabytes": sample.memory_mib and sample.memory_mib * _BYTES_PER_MIB / _BYTES_PER_MB,
         "power_usage_watts": sample.power_w,
         "energy_joules": sample.energy_j,
+        "sm_clock_mhz": sample.sm_clock_mhz,
+        "temperature_celsius": sample.temperature_c,
+        "throttled": sample.throttled,
     }
     for name, value in values.items():
         if value is not None:

@@ -1,5 +1,6 @@
 """What a trainer is asked to do, and what it reports. Nothing here needs PyTorch."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -57,6 +58,10 @@ class TrialSpec:
     precision: Precision = "auto"
     cpus: int = 1
     """Cores per rank."""
+    checkpoint_s: float = math.inf
+    """The most training time between two checkpoints, unless one update takes longer."""
+    pulse_s: float = math.inf
+    """The usual longest silence between reports. Start-up, an evaluation or one update may take longer."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,10 @@ class GpuSample:
     power_w: float | None
     energy_j: float | None
     """Since the trial began."""
+    sm_clock_mhz: float | None = None
+    temperature_c: float | None = None
+    throttled: float | None = None
+    """1 while heat or the hardware's protection holds the clocks down, else 0. The power limit does not count."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,10 @@ class Started:
     precision: str
     backend: str
     versions: dict[str, str]
+    card_memory_mib: float | None = None
+    images_seen: int = 0
+    """This and `train_s` are those of the checkpoint from which the trial goes on."""
+    train_s: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +110,20 @@ class Progress:
     power_w: float | None
     """Of all the trial's GPUs together, in the steady state."""
     energy_j: float | None
+    sync_share_by_rank: list[float] | None = None
     gpu_samples: tuple[GpuSample, ...] = ()
+
+
+@dataclass(frozen=True)
+class Alive:
+    """There is nothing else to report."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    images_seen: int
+    content: bytes = field(repr=False)
+    """All that the trial needs to go on. Empty on every rank but the first."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +145,7 @@ class Evaluated:
 class Finished:
     weights: bytes = field(repr=False)
     """A `.weights` file. Empty on every rank but the first."""
+    network_only_images_per_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -126,4 +153,4 @@ class Diverged:
     reason: str
 
 
-Report = Started | Progress | Evaluated | Finished | Diverged
+Report = Started | Progress | Alive | Checkpoint | Evaluated | Finished | Diverged

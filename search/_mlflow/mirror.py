@@ -118,6 +118,7 @@ class Mirror:
             }
             run = self._client.create_run(self._experiment, _ms(facts["started_at"]), tags, facts["sweep"]["name"])
             self._record.set_facts(mlflow=facts["mlflow"] | {"run_id": run.info.run_id})
+            facts = self._record.facts
         if not self._copied_params:
             self._client.log_batch(facts["mlflow"]["run_id"], params=list(_flattened(facts["sweep"])))
             self._copied_params = True

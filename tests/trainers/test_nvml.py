@@ -5,11 +5,13 @@ from itertools import count
 from types import SimpleNamespace
 
 import pynvml
+import pytest
 
 from trainers._meters.nvml import GpuMonitor
 
 
-def test_a_card_is_found_by_uuid_and_read_in_our_units(monkeypatch):
+@pytest.mark.parametrize(("reasons", "throttled"), [(0x4, 0), (0x24, 1)], ids=["power-limit", "heat"])
+def test_a_card_is_found_by_uuid_and_read_in_our_units(monkeypatch, reasons, throttled):
     def unsupported(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
@@ -23,6 +25,9 @@ def test_a_card_is_found_by_uuid_and_read_in_our_units(monkeypatch):
         "nvmlDeviceGetUUID": uuids.__getitem__,
         "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=[10, 90][card]),
         "nvmlDeviceGetMemoryInfo": lambda _: SimpleNamespace(used=3 * 2**20),
+        "nvmlDeviceGetClockInfo": lambda _, kind: {pynvml.NVML_CLOCK_SM: 1400}[kind],
+        "nvmlDeviceGetTemperatureV": lambda _, sensor: {pynvml.NVML_TEMPERATURE_GPU: 88}[sensor],
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda _: reasons,
         "nvmlDeviceGetPowerUsage": unsupported,
         "nvmlDeviceGetTotalEnergyConsumption": lambda _: next(millijoules),
     }
@@ -30,6 +35,7 @@ def test_a_card_is_found_by_uuid_and_read_in_our_units(monkeypatch):
         monkeypatch.setattr(pynvml, name, function)
     monitor = GpuMonitor("GPU-b", rank=0)
     monitor.images_seen = 64
+    monitor.add_energy(10)
     monitor.start()
     deadline = time.monotonic() + 30
     while not (samples := monitor.drain()) and time.monotonic() < deadline:
@@ -37,4 +43,5 @@ def test_a_card_is_found_by_uuid_and_read_in_our_units(monkeypatch):
     monitor.close()
     first = samples[0]
     assert (first.images_seen, first.utilization_percent, first.memory_mib) == (64, 90, 3)
-    assert (first.power_w, first.energy_j) == (None, 2)
+    assert (first.power_w, first.energy_j) == (None, 12)
+    assert (first.sm_clock_mhz, first.temperature_c, first.throttled) == (1400, 88, throttled)

@@ -87,5 +87,6 @@ def test_validation_split_over_ranks_scores_like_one_rank(demo_data, tmp_path):
     progress = {report.updates: report for report in reports if isinstance(report, Progress)}
     steady_s = progress[100].train_s - progress[3].train_s
     assert progress[100].images_per_s == pytest.approx(97 * 16 / steady_s, rel=0.2), "both ranks' images, once"
+    assert [0 < share < 1 for share in progress[100].sync_share_by_rank] == [True, True]
     assert evaluated.score.map50 == pytest.approx(alone.map50, abs=1e-4)
     assert evaluated.score.map50_95 == pytest.approx(alone.map50_95, abs=1e-3)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from trainers._contract import Precision, Project, TrialSpec
 from trainers._darknet.architecture import Shape
 from trainers._data.stream import MicroBatch
 from trainers._loop.ranks import Group
+from trainers._meters.sync import SyncTimer
 from trainers._network.loss import HeadLoss
 from trainers._network.network import Network, network_input
 
@@ -67,6 +69,7 @@ class Learner:
         self._average: list[Tensor] = []
         self._loss_sum = torch.zeros((), device=device)
         self._loss_updates = 0
+        self.sync = SyncTimer(device, group.size)
         self.train_mode()
 
     @property
@@ -93,7 +96,8 @@ class Learner:
         self._gradients.zero_()
         for batch in islice(batches, spec.layout.subdivisions):
             self._accumulate(batch)
-        self._group.add_up(self._gradients)
+        with self.sync.timing():
+            self._group.add_up(self._gradients)
         self._loss_sum += self._gradients[-1]
         self._loss_updates += 1
         self.images_seen += spec.layout.global_batch
@@ -103,6 +107,37 @@ class Learner:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._follow_average()
+
+    def update_network_only(self, batch: MicroBatch) -> None:
+        """The forward passes, backward passes and step of an update, toward no goal."""
+        self._gradients.zero_()
+        for _ in range(self._spec.layout.subdivisions):
+            self._backward(torch.stack([output.float().mean() for output in self.forward(batch)]).sum())
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The same on all ranks, but for the batch-norm running statistics, which evaluation replaces.
+
+        The schedule, the examples and dropout follow from `images_seen` and the seed.
+        """
+        values = {
+            "images_seen": self.images_seen,
+            "learning_rate": self.learning_rate,
+            "loss_updates": self._loss_updates,
+            "averaging": bool(self._average),
+            "scaler": self._scaler.state_dict(),
+        }
+        return self._tensors(), values
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
+        self.images_seen, self.learning_rate = values["images_seen"], values["learning_rate"]
+        self._loss_updates = values["loss_updates"]
+        self._scaler.load_state_dict(values["scaler"])
+        self._average = [parameter.clone() for parameter in self._parameters] if values["averaging"] else []
+        for name, tensor in self._tensors().items():
+            tensor.copy_(tensors[name])
 
     def take_loss(self) -> float:
         """The mean since the last call, per image and averaged over the heads. It is the same on all ranks."""
@@ -121,9 +156,25 @@ class Learner:
         heads = [loss(z, batch.truths, shape) for loss, z in zip(self._losses, outputs, strict=True)]
         surrogates, shown = (torch.stack(parts) for parts in zip(*heads, strict=True))
         self._gradients[-1] += shown.mean() / global_batch
-        surrogate = self._scaler.scale(surrogates.sum() / global_batch)
-        if surrogate.requires_grad:
-            surrogate.backward()
+        self._backward(surrogates.sum() / global_batch)
+
+    def _backward(self, loss: Tensor) -> None:
+        scaled = self._scaler.scale(loss)
+        if scaled.requires_grad:
+            scaled.backward()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Named by the cfg's layer numbers, so that a checkpoint does not depend on how the network is built."""
+        tensors, names = {"loss_sum": self._loss_sum}, {}
+        for index, block in self.network.blocks.items():
+            for position, tensor in enumerate(block.stored()):
+                names[tensor] = f"{index}.{position}"
+                tensors[f"weights.{index}.{position}"] = tensor
+        for parameter in self._parameters:
+            tensors[f"momentum.{names[parameter]}"] = self._optimizer.state[parameter]["momentum_buffer"]
+        for parameter, average in zip(self._parameters, self._average, strict=False):
+            tensors[f"average.{names[parameter]}"] = average
+        return tensors
 
     @torch.no_grad()
     def _follow_average(self) -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 # Long enough for the first rank to score a large validation set while the others wait.
-_TIMEOUT = timedelta(minutes=15)
+_TIMEOUT_S = 900
 
 
 Address = Path | tuple[str, int]
@@ -40,20 +40,29 @@ class Group:
     backend: str
 
     @classmethod
-    def join(cls, address: Address, rank: int, size: int, device: torch.device, backend: str | None = None) -> "Group":
+    def join(
+        cls,
+        address: Address,
+        rank: int,
+        size: int,
+        device: torch.device,
+        backend: str | None = None,
+        timeout_s: float = _TIMEOUT_S,
+    ) -> "Group":
         """Blocks until all ranks have called it. Ranks that share one card must ask for gloo."""
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+        timeout = timedelta(seconds=timeout_s)
         store: dist.Store
         if isinstance(address, Path):
             store = dist.FileStore(str(address), size)
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
         else:
-            store = dist.TCPStore(*address, timeout=_TIMEOUT)
+            store = dist.TCPStore(*address, timeout=timeout)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         return cls(rank, size, device, backend)
 
     def leave(self) -> None:

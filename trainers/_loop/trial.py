@@ -1,36 +1,25 @@
 """Trains one configuration on one rank. All ranks of a trial yield the same sequence of reports."""
 
 import math
-import platform
 import re
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Generator, Iterator
+from contextlib import closing
 
 import torch
 
-from trainers._contract import (
-    Diverged,
-    Evaluated,
-    Finished,
-    GpuSample,
-    Progress,
-    Project,
-    Report,
-    Started,
-    TrialSpec,
-)
+from trainers._contract import Alive, Checkpoint, Diverged, Evaluated, Finished, Progress, Project, Report, TrialSpec
 from trainers._data.stream import Request, Stream, input_shape
 from trainers._errors import OutOfMemory, bad_input
+from trainers._loop.ceiling import network_only_images_per_s
+from trainers._loop.checkpoint import pack, unpack
 from trainers._loop.learner import Learner
+from trainers._loop.meters import Meters
+from trainers._loop.pacing import plan_pause
 from trainers._loop.ranks import Group
 from trainers._loop.validation import calibrate, validate
 from trainers._meters.cuda import card_uuid
-from trainers._meters.memory import PeakMemory
 from trainers._meters.nvml import GpuMonitor
-from trainers._meters.speed import SpeedMeter
 
 # Kernel selection, first allocations and the loader's start fall into these, which are not steady state.
 _START_UP_UPDATES = 3
@@ -40,10 +29,13 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|b
 _NO_SHARED_MEMORY = re.compile(r"shared memory ?\(shm\)|out of shared memory|unable to write to file </torch_")
 
 
-def train(project: Project, spec: TrialSpec, group: Group) -> Generator[Report, None, None]:
+def train(
+    project: Project, spec: TrialSpec, group: Group, checkpoint: bytes | None = None
+) -> Generator[Report, None, None]:
     """Ends with `Finished` or `Diverged`, or raises `OutOfMemory`. Closing it stops the trial.
 
-    Time that the caller spends on an `Evaluated` report is not counted as training time.
+    `checkpoint` is the content of one that this trial reported before. Time that the caller spends on an
+    `Evaluated` or a `Checkpoint` is not counted as training time.
     """
     assert group.size == spec.layout.gpus
     on_gpu = group.device.type == "cuda"
@@ -55,7 +47,7 @@ def train(project: Project, spec: TrialSpec, group: Group) -> Generator[Report, 
             closing(GpuMonitor(uuid, group.rank)) as monitor,
             closing(Stream(project, spec.seed, max(1, spec.cpus - 1) if on_gpu else 0, group.device)) as stream,
         ):
-            yield from _Trial(project, spec, group, stream, monitor).run()
+            yield from _Trial(project, spec, group, stream, monitor).run(checkpoint)
     except Exception as error:
         if _NO_SHARED_MEMORY.search(str(error)):
             remedy = "Enlarge it (docker run --shm-size 2g), or lower cpus_per_gpu"
@@ -65,36 +57,34 @@ def train(project: Project, spec: TrialSpec, group: Group) -> Generator[Report, 
         raise
 
 
-@dataclass(frozen=True)
-class _RankMeters:
-    train_s: float
-    images_per_s: float | None
-    data_wait_share: float | None
-    peak_memory_mib: float | None
-    power_w: float | None
-    energy_j: float | None
-    gpu_samples: list[GpuSample]
-
-
 class _Trial:
     def __init__(self, project: Project, spec: TrialSpec, group: Group, stream: Stream, monitor: GpuMonitor) -> None:
-        self._project, self._spec, self._group = project, spec, group
-        self._stream, self._monitor = stream, monitor
-        self._memory = PeakMemory(group.device)
+        self._project, self._spec, self._group, self._stream = project, spec, group, stream
+        self._meters = Meters(group, monitor)
         self._learner = Learner(project, spec, group)
-        self._speed = SpeedMeter(monitor.energy_j)
         self._loss = math.nan
         self._updates = spec.schedule.images // spec.layout.global_batch
+        self._update_s = self._unsaved_s = 0.0
+        self._updates_to_pause: float = 1
 
-    def run(self) -> Iterator[Report]:
-        spec, learner, last = self._spec, self._learner, self._updates
-        yield self._started()
-        self._monitor.start()
+    @property
+    def _done(self) -> int:
+        return self._learner.images_seen // self._spec.layout.global_batch
+
+    def run(self, checkpoint: bytes | None) -> Iterator[Report]:
+        spec, learner, meters, last = self._spec, self._learner, self._meters, self._updates
+        if checkpoint:
+            tensors, values = unpack(checkpoint)
+            learner.restore(tensors, values["learner"])
+            meters.restore(values["meters"])
+            meters.monitor.images_seen = learner.images_seen
+            del tensors
+        yield meters.started(learner)
+        meters.monitor.start()
         evaluations = {min(last, math.ceil(point / spec.layout.global_batch)) for point in spec.evaluate_at}
-        start_up = min(_START_UP_UPDATES, last - 1)
-        done = 0
-        for stop in sorted({start_up, *evaluations, last} - {0}):
-            problem = yield from self._stretch(done, stop, steady=done >= start_up)
+        start_up = min(self._done + _START_UP_UPDATES, last - 1)
+        for stop in sorted(stop for stop in {start_up, *evaluations, last} if stop > self._done):
+            problem = yield from self._stretch(stop, steady=self._done >= start_up)
             evaluated = None
             if not problem and (stop in evaluations or stop == last):
                 evaluated = self._evaluate()
@@ -106,33 +96,63 @@ class _Trial:
                 return
             if evaluated:
                 yield evaluated
-            done = stop
-        yield Finished(b"" if self._group.rank else learner.network.weights(learner.images_seen).to_bytes())
+            if stop != last:
+                yield from self._pause(reported=True)
+        yield self._finished()
 
-    def _stretch(self, done: int, stop: int, steady: bool) -> Generator[Progress, None, str | None]:
-        """Trains up to update number `stop` without a pause. Returns early with whatever is no longer finite.
+    def _stretch(self, stop: int, steady: bool) -> Generator[Report, None, str | None]:
+        """Trains up to update number `stop` from one load of the stream. Returns early with what is no longer finite.
 
         The report for the last window is left to the caller.
         """
-        learner, global_batch = self._learner, self._spec.layout.global_batch
+        learner, speed, global_batch = self._learner, self._meters.speed, self._spec.layout.global_batch
         interval = max(1, min(_MOST_UPDATES_PER_REPORT, self._updates // _REPORTS))
-        self._group.gather(None)  # All ranks start their clocks together.
-        self._speed.resume()
-        batches = self._speed.waiting_for(self._stream.load(self._requests(done, stop)))
-        for update in range(done + 1, stop + 1):
-            learner.update(batches)
-            self._monitor.images_seen = learner.images_seen
-            if update % interval and update != stop:
-                continue
+        self._start_clocks()
+        batches = speed.waiting_for(self._stream.load(self._requests(self._done, stop)))
+        while self._done < stop:
+            count = int(min(stop - self._done, interval - self._done % interval, self._updates_to_pause))
+            for _ in range(count):
+                learner.update(batches)
+                self._meters.monitor.images_seen = learner.images_seen
             self._group.wait_for_device()
-            self._speed.mark((update - done) * global_batch, steady)
-            done = update
-            self._loss = learner.take_loss()
-            if not (math.isfinite(self._loss) and learner.is_finite()):
-                return "the loss or the weights"
-            if update != stop:
-                yield self._progress()
+            seconds = speed.mark(count * global_batch, steady, learner.sync.take_s())
+            self._update_s, self._unsaved_s = seconds / count, self._unsaved_s + seconds
+            # Reports fall on fixed updates, so that a trial that goes back to a checkpoint repeats their steps.
+            reporting = self._done % interval == 0 or self._done == stop
+            if reporting:
+                self._loss = learner.take_loss()
+                if not (math.isfinite(self._loss) and learner.is_finite()):
+                    return "the loss or the weights"
+            if self._done != stop:
+                if reporting:
+                    yield self._progress()
+                yield from self._pause(reporting)
         return None
+
+    def _pause(self, reported: bool) -> Iterator[Alive | Checkpoint]:
+        spec, learner = self._spec, self._learner
+        mine = plan_pause(self._update_s, self._unsaved_s, spec.checkpoint_s, spec.pulse_s)
+        save, self._updates_to_pause = self._group.gather(mine)[0]
+        if save:
+            meters, (tensors, values) = self._meters.state(), learner.state()
+            content = b"" if self._group.rank else pack(tensors, {"learner": values, "meters": meters})
+            yield Checkpoint(learner.images_seen, content)
+            self._unsaved_s = 0.0
+            self._start_clocks()
+        elif not reported and math.isfinite(spec.pulse_s):
+            yield Alive()
+
+    def _start_clocks(self) -> None:
+        self._group.gather(None)  # On all ranks together.
+        self._meters.speed.resume()
+
+    def _finished(self) -> Finished:
+        learner, group = self._learner, self._group
+        weights = b"" if group.rank else learner.network.weights(learner.images_seen).to_bytes()
+        if self._project.recipe.augmentation.random:  # No one input size stands for the trial.
+            return Finished(weights)
+        speed = group.gather(self._meters.speed.totals.images_per_s or 0)[0]
+        return Finished(weights, network_only_images_per_s(learner, self._stream, self._spec, group, speed))
 
     def _evaluate(self) -> Evaluated | None:
         """None if the batch-norm statistics are not finite."""
@@ -152,54 +172,4 @@ class _Trial:
                 yield Request(first, layout.micro_batch, shape)
 
     def _progress(self) -> Progress:
-        speed, monitor = self._speed, self._monitor
-        ranks = self._group.gather(
-            _RankMeters(
-                speed.train_s,
-                speed.images_per_s,
-                speed.data_wait_share,
-                self._memory.mib(),
-                speed.power_w,
-                monitor.energy_j(),
-                monitor.drain(),
-            )
-        )
-        return Progress(
-            images_seen=self._learner.images_seen,
-            updates=self._learner.images_seen // self._spec.layout.global_batch,
-            loss=self._loss,
-            learning_rate=self._learner.learning_rate,
-            train_s=max(rank.train_s for rank in ranks),
-            images_per_s=_over_ranks(min, [rank.images_per_s for rank in ranks]),
-            data_wait_share=_over_ranks(max, [rank.data_wait_share for rank in ranks]),
-            peak_memory_mib=_over_ranks(max, [rank.peak_memory_mib for rank in ranks]),
-            power_w=_over_ranks(sum, [rank.power_w for rank in ranks]),
-            energy_j=_over_ranks(sum, [rank.energy_j for rank in ranks]),
-            gpu_samples=tuple(sample for rank in ranks for sample in rank.gpu_samples),
-        )
-
-    def _started(self) -> Started:
-        device = self._group.device
-        versions = {"torch": str(torch.__version__), "python": platform.python_version()}
-        if device.type == "cuda":
-            versions |= {
-                "cuda": str(torch.version.cuda),
-                "cudnn": str(torch.backends.cudnn.version()),
-                "nccl": ".".join(map(str, torch.cuda.nccl.version())),
-                "nvidia_driver": self._monitor.driver_version or "unknown",
-            }
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name()
-        return Started(name, self._learner.precision, self._group.backend, versions)
-
-
-def _over_ranks(combine: Callable[[list[float]], float], values: Sequence[float | None]) -> float | None:
-    """None unless every rank measured it."""
-    measured = [value for value in values if value is not None]
-    return combine(measured) if len(measured) == len(values) else None
-
-
-def _processor_name() -> str:
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()
+        return self._meters.progress(self._learner, self._done, self._loss)

@@ -12,6 +12,13 @@ from trainers._contract import GpuSample
 _SHORTEST_INTERVAL_S = 0.5
 # The interval is this share of the time so far, so that a trial of days leaves thousands of samples.
 _INTERVAL_SHARE = 0.002
+# A busy card runs at its power limit by design, so that reason is left out.
+_SLOWDOWNS = (
+    pynvml.nvmlClocksEventReasonHwSlowdown
+    | pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
+)
 
 
 def installed_gpus() -> list[str]:
@@ -22,6 +29,14 @@ def installed_gpus() -> list[str]:
         return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
     except pynvml.NVMLError:
         return []
+
+
+def _temperature(card: Any) -> int:
+    return int(pynvml.nvmlDeviceGetTemperatureV(card, pynvml.NVML_TEMPERATURE_GPU))
+
+
+def _is_throttled(card: Any) -> bool:
+    return bool(pynvml.nvmlDeviceGetCurrentClocksEventReasons(card) & _SLOWDOWNS)
 
 
 class GpuMonitor:
@@ -56,6 +71,11 @@ class GpuMonitor:
         now = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption, 1000)
         return None if now is None or self._first_energy_j is None else now - self._first_energy_j
 
+    def add_energy(self, joules: float) -> None:
+        """What the trial used before its checkpoint."""
+        if self._first_energy_j is not None:
+            self._first_energy_j -= joules
+
     def drain(self) -> list[GpuSample]:
         with self._lock:
             samples, self._samples = self._samples, []
@@ -72,6 +92,9 @@ class GpuMonitor:
                 memory_mib=self._read(lambda card: pynvml.nvmlDeviceGetMemoryInfo(card).used, 2**20),
                 power_w=self._read(pynvml.nvmlDeviceGetPowerUsage, 1000),
                 energy_j=self.energy_j(),
+                sm_clock_mhz=self._read(lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM), 1),
+                temperature_c=self._read(_temperature, 1),
+                throttled=self._read(_is_throttled, 1),
             )
             with self._lock:
                 self._samples.append(sample)

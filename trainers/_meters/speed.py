@@ -2,19 +2,49 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+@dataclass
+class Totals:
+    """All but `train_s` cover the steady state alone."""
+
+    train_s: float = 0.0
+    images: int = 0
+    seconds: float = 0.0
+    wait_s: float = 0.0
+    sync_s: float = 0.0
+    energy_j: float = 0.0
+
+    @property
+    def images_per_s(self) -> float | None:
+        return self._per_second(self.images)
+
+    @property
+    def data_wait_share(self) -> float | None:
+        return self._per_second(self.wait_s)
+
+    @property
+    def sync_share(self) -> float | None:
+        return self._per_second(self.sync_s)
+
+    @property
+    def power_w(self) -> float | None:
+        return self._per_second(self.energy_j) or None
+
+    def _per_second(self, amount: float) -> float | None:
+        return amount / self.seconds if self.seconds else None
 
 
 class SpeedMeter:
     """Counts only between `resume` and `mark`. The caller waits for the device before either."""
 
     def __init__(self, energy_j: Callable[[], float | None], clock: Callable[[], float] = time.perf_counter) -> None:
-        self.train_s = 0.0
+        self.totals = Totals()
         self._energy_j, self._clock = energy_j, clock
-        self._steady_images = 0
-        self._steady_s = self._steady_wait_s = self._steady_energy_j = 0.0
         self.resume()
 
     def resume(self) -> None:
@@ -28,26 +58,17 @@ class SpeedMeter:
             yield batch
             asked = self._clock()
 
-    def mark(self, images: int, steady: bool) -> None:
-        """Closes a window in which all ranks together trained on `images`, and opens the next."""
-        now_j, now_s = self._energy_j(), self._clock()
-        self.train_s += now_s - self._since_s
+    def mark(self, images: int, steady: bool, sync_s: float = 0.0) -> float:
+        """Closes a window in which all ranks together trained on `images`, opens the next, and gives its length."""
+        totals, now_j, now_s = self.totals, self._energy_j(), self._clock()
+        seconds = now_s - self._since_s
+        totals.train_s += seconds
         if steady:
-            self._steady_images += images
-            self._steady_s += now_s - self._since_s
-            self._steady_wait_s += self._wait_s
+            totals.images += images
+            totals.seconds += seconds
+            totals.wait_s += self._wait_s
+            totals.sync_s += sync_s
             if now_j is not None and self._since_j is not None:
-                self._steady_energy_j += now_j - self._since_j
+                totals.energy_j += now_j - self._since_j
         self._since_j, self._since_s, self._wait_s = now_j, now_s, 0.0
-
-    @property
-    def images_per_s(self) -> float | None:
-        return self._steady_images / self._steady_s if self._steady_s else None
-
-    @property
-    def data_wait_share(self) -> float | None:
-        return self._steady_wait_s / self._steady_s if self._steady_s else None
-
-    @property
-    def power_w(self) -> float | None:
-        return self._steady_energy_j / self._steady_s if self._steady_energy_j else None
+        return seconds

@@ -1,0 +1,117 @@
+"""A trial that goes on from a checkpoint."""
+
+import io
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import CPU, demo_project, demo_text, spec_of
+from trainers._contract import Alive, Checkpoint, Evaluated, Progress
+from trainers._darknet.cfg import parse_cfg
+from trainers._data.stream import Stream
+from trainers._errors import InputError
+from trainers._loop import validation
+from trainers._loop.checkpoint import pack, unpack
+from trainers._loop.pacing import plan_pause
+from trainers._loop.trial import train
+from trainers._meters.speed import SpeedMeter
+from trainers._project import read_project
+
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def short_evaluations(monkeypatch):
+    monkeypatch.setattr(validation, "_CALIBRATION_IMAGES", 16)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Moves by 1 s for each micro-batch that is loaded, and not otherwise."""
+    now = [0.0]
+
+    def load(stream, requests, load=Stream.load):
+        for batch in load(stream, requests):
+            now[0] += 1
+            yield batch
+
+    monkeypatch.setattr(Stream, "load", load)
+    monkeypatch.setattr(SpeedMeter.__init__, "__defaults__", (lambda: now[0],))
+    return now
+
+
+def of_kind(reports, kind):
+    return [report for report in reports if isinstance(report, kind)]
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [(CPU, "fp32"), *(pytest.param(CUDA, precision, marks=pytest.mark.gpu) for precision in ("bf16", "fp16"))],
+)
+def test_every_checkpoint_leads_to_the_same_weights(alone, demo_data, monkeypatch, device, precision):
+    """With all that carries state or draws random numbers."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    text = demo_text("mosaic=1\nresize_step=8\nema_alpha=.75", "random=1", batch=2, subdivisions=1, max_batches=40)
+    text = text.replace("[shortcut]", "[dropout]\n\n[shortcut]").replace("from=-2", "from=-3\nstopbackward=12")
+    project, group = read_project(parse_cfg(text, Path("net.cfg")), demo_data, None), alone(device)
+    spec = spec_of(project, (1, 8, 2), 10, 0.001, evaluate_at=(32,), precision=precision)
+    spec = replace(spec, schedule=replace(spec.schedule, ema_end=64))
+    undisturbed = list(train(project, spec, group))
+    reports = list(train(project, replace(spec, checkpoint_s=0), group))
+    checkpoints = of_kind(reports, Checkpoint)
+    assert [checkpoint.images_seen for checkpoint in checkpoints] == list(range(8, 80, 8))
+    assert reports[-1].weights == undisturbed[-1].weights
+    for checkpoint in checkpoints[::2]:
+        resumed = list(train(project, spec, group, checkpoint.content))
+        assert resumed[0].images_seen == checkpoint.images_seen
+        assert resumed[-1].weights == undisturbed[-1].weights
+        evaluated = [report.images_seen for report in of_kind(resumed, Evaluated)]
+        assert evaluated == [images for images in (32, 80) if images > checkpoint.images_seen]
+
+
+def test_checkpoints_keep_their_interval_and_neither_they_nor_down_time_count_as_training(alone, clock):
+    project, group, reports = demo_project(), alone(), []
+    spec = spec_of(project, (1, 2, 1), 300, 1e-4, checkpoint_s=40, pulse_s=4)
+    for report in train(project, spec, group):
+        clock[0] += 1000 * isinstance(report, Checkpoint)
+        reports.append(report)
+    checkpoints = of_kind(reports, Checkpoint)
+    assert set(np.diff([0, *(checkpoint.images_seen // 2 for checkpoint in checkpoints)])) == {39}
+    assert of_kind(reports, Alive), "reports alone come every 6 s"
+    clock[0] += 10**6
+    resumed = list(train(project, spec, group, checkpoints[4].content))
+    assert resumed[0].train_s == 5 * 39
+    for last in (of_kind(each, Progress)[-1] for each in (reports, resumed)):
+        assert (last.train_s, last.images_per_s) == (300, 2)
+    assert resumed[-1].network_only_images_per_s > 0
+
+
+@given(st.floats(1e-4, 100), st.floats(0, 1000), st.floats(1, 10))
+def test_no_more_than_an_interval_or_one_update_is_ever_unsaved(update_s, checkpoint_s, pulse_s):
+    unsaved_s = update_s
+    for _ in range(200):
+        assert unsaved_s <= max(checkpoint_s, update_s) * (1 + 1e-9)
+        pause = plan_pause(update_s, unsaved_s, checkpoint_s, pulse_s)
+        assert 1 <= pause.updates <= max(1, pulse_s / update_s)
+        unsaved_s = (0 if pause.save else unsaved_s) + pause.updates * update_s
+    assert plan_pause(update_s, unsaved_s, math.inf, math.inf) == (False, math.inf)
+
+
+def test_a_checkpoint_runs_no_code_and_a_later_format_is_named(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    content = io.BytesIO()
+    np.savez(content, **np.load(io.BytesIO(pack({}, {}))), weights=np.array([Touch()]))
+    with pytest.raises(ValueError, match="allow_pickle"):
+        unpack(content.getvalue())
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(InputError, match="format 2, from a later version"):
+        unpack(pack({}, {"format": 2}))

@@ -1,0 +1,33 @@
+"""The speed that a trial would have if loading, the YOLO loss and the all-reduce cost nothing."""
+
+import math
+import time
+
+from trainers._contract import TrialSpec
+from trainers._data.stream import Request, Stream
+from trainers._loop.learner import Learner
+from trainers._loop.ranks import Group
+
+_SECONDS = 1
+_FEWEST_UPDATES = 2
+_TRIAL_UPDATES_PER_UPDATE = 25
+
+
+def network_only_images_per_s(
+    learner: Learner, stream: Stream, spec: TrialSpec, group: Group, images_per_s: float
+) -> float | None:
+    """Spoils the learner's weights. None after a trial so short that this would be much of its cost."""
+    layout = spec.layout
+    most = spec.schedule.images // layout.global_batch // _TRIAL_UPDATES_PER_UPDATE
+    if most < _FEWEST_UPDATES:
+        return None
+    updates = max(_FEWEST_UPDATES, min(most, math.ceil(_SECONDS * images_per_s / layout.global_batch)))
+    [batch] = stream.load([Request(0, layout.micro_batch, learner.network.architecture.input)])
+    learner.update_network_only(batch)
+    group.wait_for_device()
+    group.gather(None)
+    began = time.perf_counter()
+    for _ in range(updates):
+        learner.update_network_only(batch)
+    group.wait_for_device()
+    return updates * layout.global_batch / max(group.gather(time.perf_counter() - began))

@@ -1,0 +1,103 @@
+"""A trial's meters on one rank, and their readings over all ranks."""
+
+import platform
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainers._contract import GpuSample, Progress, Started
+from trainers._loop.learner import Learner
+from trainers._loop.ranks import Group
+from trainers._meters.memory import PeakMemory
+from trainers._meters.nvml import GpuMonitor
+from trainers._meters.speed import SpeedMeter, Totals
+
+# Change it with the trainer's speed or its updates: a sweep never ranks trials of two revisions together.
+_REVISION = "native 1"
+
+
+@dataclass(frozen=True)
+class _Reading:
+    totals: Totals
+    peak_memory_mib: float | None
+    energy_j: float | None
+    gpu_samples: list[GpuSample]
+
+
+class Meters:
+    """`progress`, `started` and `state` are collective: every rank must call them."""
+
+    def __init__(self, group: Group, monitor: GpuMonitor) -> None:
+        self._group, self.monitor = group, monitor
+        self._memory = PeakMemory(group.device)
+        self._earlier_peak_mib = 0.0
+        self.speed = SpeedMeter(monitor.energy_j)
+
+    def started(self, learner: Learner) -> Started:
+        device, memory = self._group.device, None
+        versions = {"trainer": _REVISION, "torch": str(torch.__version__), "python": platform.python_version()}
+        if device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory / 2**20
+            versions |= {
+                "cuda": str(torch.version.cuda),
+                "cudnn": str(torch.backends.cudnn.version()),
+                "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+                "nvidia_driver": self.monitor.driver_version or "unknown",
+            }
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name()
+        names = " + ".join(sorted(set(self._group.gather(name))))
+        train_s = self.speed.totals.train_s
+        return Started(names, learner.precision, self._group.backend, versions, memory, learner.images_seen, train_s)
+
+    def progress(self, learner: Learner, updates: int, loss: float) -> Progress:
+        monitor = self.monitor
+        ranks = self._group.gather(_Reading(self.speed.totals, self._peak_mib(), monitor.energy_j(), monitor.drain()))
+        totals = [rank.totals for rank in ranks]
+        shares = [share for each in totals if (share := each.sync_share) is not None]
+        return Progress(
+            images_seen=learner.images_seen,
+            updates=updates,
+            loss=loss,
+            learning_rate=learner.learning_rate,
+            train_s=max(each.train_s for each in totals),
+            images_per_s=_over_ranks(min, [each.images_per_s for each in totals]),
+            data_wait_share=_over_ranks(max, [each.data_wait_share for each in totals]),
+            peak_memory_mib=_over_ranks(max, [rank.peak_memory_mib for rank in ranks]),
+            power_w=_over_ranks(sum, [each.power_w for each in totals]),
+            energy_j=_over_ranks(sum, [rank.energy_j for rank in ranks]),
+            sync_share_by_rank=shares if len(shares) > 1 else None,
+            gpu_samples=tuple(sample for rank in ranks for sample in rank.gpu_samples),
+        )
+
+    def state(self) -> list[dict[str, Any]]:
+        """Of every rank."""
+        mine = {"totals": asdict(self.speed.totals), "peak_mib": self._peak_mib(), "energy_j": self.monitor.energy_j()}
+        return self._group.gather(mine)
+
+    def restore(self, state: list[dict[str, Any]]) -> None:
+        mine = state[self._group.rank]
+        self.speed.totals = Totals(**mine["totals"])
+        self._earlier_peak_mib = mine["peak_mib"] or 0
+        self.monitor.add_energy(mine["energy_j"] or 0)
+
+    def _peak_mib(self) -> float | None:
+        peak = self._memory.mib()
+        return peak and max(peak, self._earlier_peak_mib)
+
+
+def _over_ranks(combine: Callable[[list[float]], float], values: Sequence[float | None]) -> float | None:
+    """None unless every rank measured it."""
+    measured = [value for value in values if value is not None]
+    return combine(measured) if len(measured) == len(values) else None
+
+
+def _processor_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.processor() or platform.machine()
