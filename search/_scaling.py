@@ -5,15 +5,23 @@ multiplies `learning_rate` by the GPU count, and hank-ai's does not.
 """
 
 import math
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 
+from search._forks import repairs
+from search._hardware import count_ranks
 from search._sweep_file import Fork
 from trainers._contract import Layout
-from trainers._darknet.cfg import Cfg
-from trainers._darknet.editing import edited
+from trainers._darknet.cfg import Cfg, parse_cfg
+from trainers._darknet.editing import edited, with_lines
 from trainers._darknet.recipe import Recipe
 from trainers._darknet.schedule import Schedule
+
+_NOTE = re.compile(
+    r"# Scaled by yolosweep for ([0-9]{1,9}) GPUs? and the (\w+) fork[ -~]*\r?\n"
+    r"(?:# It gives a global batch[ -~]*\r?\n)?"
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +41,18 @@ class Baseline:
         return _tidy(self.learning_rate * global_batch / self.layout.global_batch * lr_factor)
 
 
-def scaled_cfg(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, note: str) -> str:
-    """The user's cfg at its whole length, edited to train as `layout` does under that fork."""
+@dataclass(frozen=True)
+class Setting:
+    """A key that depends on the layout. `before` and `after` are plain decimals, and may be the same."""
+
+    key: str
+    before: str
+    after: str
+    layer: int | None = None
+    """None for [net]."""
+
+
+def settings(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork) -> list[Setting]:
     batch = layout.global_batch // layout.gpus
     schedule = recipe.schedule.snapped(layout.global_batch)
     before = _net_values(recipe.schedule, recipe.batch) | {
@@ -42,15 +60,43 @@ def scaled_cfg(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, f
         "subdivisions": str(recipe.subdivisions),
         "learning_rate": _plain(recipe.learning_rate),
     }
-    after = _net_values(schedule, batch) | {
+    after = {
         "batch": str(batch),
         "subdivisions": str(layout.subdivisions),
         "learning_rate": _plain(learning_rate / _fork_multiplier(layout.gpus, fork)),
-    }
-    changed = {key: value for key, value in after.items() if value != before[key]}
+    } | _net_values(schedule, batch)
     # A `stopbackward` of 1 would freeze the layers for good.
-    thaws = {layer: {"stopbackward": str(max(2, images // batch))} for layer, images in schedule.thaws}
-    return edited(cfg, changed, thaws, note)
+    thaws = [
+        Setting("stopbackward", str(old // recipe.batch), str(max(2, new // batch)), layer)
+        for (layer, old), (_, new) in zip(recipe.schedule.thaws, schedule.thaws, strict=True)
+    ]
+    return [*(Setting(key, before[key], value) for key, value in after.items()), *thaws]
+
+
+def scaled_cfg(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, note: str) -> str:
+    """The user's cfg at its whole length, edited to train as `layout` does under that fork."""
+    changed = [one for one in settings(cfg, recipe, layout, learning_rate, fork) if one.after != one.before]
+    net = {one.key: one.after for one in changed if one.layer is None}
+    layers = {one.layer: {one.key: one.after} for one in changed if one.layer is not None}
+    lines = {repair.line: repair.lines for repair in repairs(cfg, fork)}
+    if earlier := _NOTE.match(cfg.text):
+        lines |= dict.fromkeys(range(1, len(earlier[0].splitlines()) + 1), ())
+    return edited(parse_cfg(with_lines(cfg, lines), cfg.path), net, layers, note)
+
+
+def scaling_note(layout: Layout, learning_rate: float, fork: Fork, origin: str) -> str:
+    """The comment at the top of a scaled cfg. `origin` ends its last sentence."""
+    return (
+        f"Scaled by yolosweep for {count_ranks(layout.gpus, 'cuda')} and the {fork} fork of Darknet, "
+        "and right for those alone.\n"
+        f"It gives a global batch of {layout.global_batch} and an applied rate of {_plain(learning_rate)}, {origin}."
+    )
+
+
+def scaled_for(cfg: Cfg) -> tuple[int, str] | None:
+    """The GPU count and the fork that the note of an earlier scaling names."""
+    note = _NOTE.match(cfg.text)
+    return (int(note[1]), note[2]) if note else None
 
 
 def _net_values(schedule: Schedule, batch: int) -> dict[str, str]:

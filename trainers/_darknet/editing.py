@@ -23,3 +23,12 @@ def edited(cfg: Cfg, net: Mapping[str, str], layers: Mapping[int, Mapping[str, s
             else:
                 lines[row] = lines[row].rstrip("\r\n") + f"{newline}{key}={value}{newline}"
     return "".join([*(f"# {line}{newline}" for line in note.splitlines()), *lines])
+
+
+def with_lines(cfg: Cfg, replacements: Mapping[int, tuple[str, ...]]) -> str:
+    """The text with some lines, by number, replaced by any number of others. Darknet ends no line at a lone CR."""
+    newline = "\r\n" if "\r\n" in cfg.text else "\n"
+    lines = [line[:-1] + newline if line.endswith("\r") else line for line in split_lines(cfg.text)]
+    for number, others in replacements.items():
+        lines[number - 1] = "".join(line + newline for line in others)
+    return "".join(lines)

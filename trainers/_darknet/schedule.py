@@ -109,6 +109,8 @@ def read_schedule(cfg: Cfg, batch: int) -> Schedule:
             if len(scales) != len(milestones) or min(scales) < 0:
                 cause = f"steps has {len(milestones)} entries, and scales={net.word('scales')}"
                 raise net.error("scales", cause, "Give each step one scale of 0 or more, with a decimal point")
+            if list(milestones) != sorted(milestones):
+                net.warn("steps", "steps do not rise; as in Darknet, each waits for those before it. Sort them")
         case "step":
             milestones, scales = (net.integer("step", 1, low=1),), (net.number("scale", 1, high=1),)
         case "exp":
@@ -135,5 +137,9 @@ def read_schedule(cfg: Cfg, batch: int) -> Schedule:
         largest_from=max(0, counts - 100) * batch,
     )
     if schedule.warmup >= schedule.images:
-        net.warn("burn_in", "burn_in is not below max_batches, so the rate never reaches learning_rate")
+        text = f"burn_in={schedule.warmup // batch} is not below max_batches={counts}"
+        net.warn("burn_in", f"{text}, so the rate never reaches learning_rate. Lower burn_in, or raise max_batches")
+    if policy == "steps" and (late := [str(count) for count in milestones if count >= counts]):
+        text = f"steps has {', '.join(late)}, not below max_batches={counts}, so the rate never drops there"
+        net.warn("steps", f"{text}. The usual 80% and 90% are steps={counts * 8 // 10},{counts * 9 // 10}")
     return schedule

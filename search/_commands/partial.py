@@ -1,0 +1,32 @@
+"""`yolosweep partial`."""
+
+from pathlib import Path
+
+from search._output import write_output
+from search._terminal import say, warn
+from trainers._darknet.architecture import read_architecture
+from trainers._darknet.audit import refuse_other_networks
+from trainers._darknet.cfg import read_cfg
+from trainers._darknet.layers import Convolution
+from trainers._darknet.weights import Weights, read_weights
+from trainers._errors import bad_input
+
+
+def main(cfg: Path, weights: Path, layers: int, out: Path) -> None:
+    parsed = read_cfg(cfg)
+    architecture = read_architecture(parsed)
+    refuse_other_networks(parsed)
+    if layers > (total := len(architecture.layers)):
+        raise bad_input(cfg, None, f"has {total} layers, not {layers}", f"Keep at most {total}")
+    wanted = [index for index, layer in enumerate(architecture.layers[:layers]) if isinstance(layer, Convolution)]
+    if not wanted:
+        raise bad_input(cfg, None, f"has no weights before layer {layers}", "Keep more layers")
+    held = read_weights(weights, architecture).layers
+    # Darknet would fill such a layer with random numbers, and say nothing.
+    if missing := [index for index in wanted if index not in held]:
+        raise bad_input(weights, None, f"has no weights for layer {missing[0]}", f"Keep at most {missing[0]} layers")
+    content = Weights({index: held[index] for index in wanted}).to_bytes()
+    write_output(out, content, [cfg, weights])
+    for warning in parsed.warnings:
+        warn(warning)
+    say(f"Wrote {out}: layers 0 to {layers - 1} of {total}, with {len(wanted)} convolutions in {len(content):,} bytes")

@@ -1,0 +1,93 @@
+"""`yolosweep scale`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from search._forks import FORK_NAMES, repairs
+from search._handover import darknet_caveats, darknet_command
+from search._hardware import count_ranks
+from search._output import write_output
+from search._scaling import Baseline, Setting, scaled_cfg, scaled_for, scaling_note, settings
+from search._sweep_file import Fork
+from search._terminal import say, warn
+from trainers._contract import Layout
+from trainers._darknet.architecture import read_architecture
+from trainers._darknet.cfg import Cfg, read_cfg
+from trainers._darknet.recipe import Recipe, read_recipe
+from trainers._errors import InputError, bad_input, located
+
+_MOST_GPUS = 1024
+
+
+def main(cfg: Path, gpus: int, from_gpus: int, fork: Fork, out: Path) -> None:
+    if max(gpus, from_gpus) > _MOST_GPUS:
+        flag = "--gpus" if gpus > _MOST_GPUS else "--from-gpus"
+        raise bad_input(flag, None, f"is above {_MOST_GPUS}", "Give the number of GPUs in the machine")
+    parsed = read_cfg(cfg)
+    if all(layer.kind != "yolo" for layer in parsed.layers):
+        raise bad_input(cfg, None, "has no [yolo] layer", "Give the cfg of a YOLOv3 or later detector")
+    recipe = read_recipe(parsed)
+    baseline = Baseline.of(recipe, from_gpus, fork)
+    layout = Layout(gpus, recipe.batch * gpus, recipe.subdivisions)
+    rate = baseline.scaled_rate(layout.global_batch, 1)
+    note = scaling_note(layout, rate, fork, "by the linear rule alone")
+    write_output(out, scaled_cfg(parsed, recipe, layout, rate, fork, note).encode(), [cfg])
+
+    for doubt in _doubts(parsed, from_gpus, fork, out):
+        warn(doubt)
+    say(f"Wrote {out} for {count_ranks(gpus, 'cuda')} and {FORK_NAMES[fork]}, by the linear rule:")
+    say(f"  global batch  {baseline.layout.global_batch} -> {layout.global_batch}")
+    say(f"  applied rate  {baseline.learning_rate:g} -> {rate:g}\n")
+    for line in _explanation(parsed, recipe, layout, rate, fork):
+        say(line)
+    say("\nTrain with your own .data file. To start from weights, name them after the cfg and add -clear.")
+    say(f"  {darknet_command('obj.data', str(out), None, gpus, fork)}\n")
+    for caveat in darknet_caveats(recipe, layout, fork):
+        say(caveat)
+    say("Nothing was trained, and the linear rule can diverge or lose mAP. `yolosweep run` measures it.")
+
+
+def _doubts(cfg: Cfg, from_gpus: int, fork: Fork, out: Path) -> list[str]:
+    doubts = []
+    try:
+        read_architecture(cfg)
+    except InputError as error:  # The arithmetic needs no layers, and Darknet knows more kinds than we do.
+        doubts.append(f"{error} The layers were copied as they are.")
+    if cfg.net.flag("adam"):
+        cfg.net.warn("adam", "the linear rule is for SGD; Adam's rate should grow with the square root of the batch")
+    if (earlier := scaled_for(cfg)) and earlier != (from_gpus, fork):
+        text = f"was scaled for --from-gpus {earlier[0]} --fork {earlier[1]}, but is read here"
+        doubts.append(located(cfg.path, 1, f"{text} with --from-gpus {from_gpus} --fork {fork}"))
+    if fork == "hank" and out.suffix != ".cfg":
+        doubts.append(located(out, None, f"{FORK_NAMES[fork]} takes only a file that is named *.cfg"))
+    return [*cfg.warnings, *doubts]
+
+
+def _explanation(cfg: Cfg, recipe: Recipe, layout: Layout, rate: float, fork: Fork) -> Iterator[str]:
+    """Each changed line, and then the keys that people expect to change."""
+    changed, kept = [(repair.line, repair.reason) for repair in repairs(cfg, fork)], []
+    for setting in settings(cfg, recipe, layout, rate, fork):
+        reason = _reason(setting, layout, fork)
+        if setting.after != setting.before:
+            section = cfg.net if setting.layer is None else cfg.layers[setting.layer]
+            changed.append(
+                (section.line_of(setting.key), f"{setting.key} {setting.before} -> {setting.after}: {reason}")
+            )
+        elif setting.key in ("batch", "learning_rate", "max_batches"):
+            kept.append(f"  {setting.key}={setting.after}: {reason}")
+    yield f"Changed, by line of {cfg.path}:" if changed else "No line had to change."
+    yield from (f"  {line}: {text}" for line, text in sorted(changed))
+    if kept:
+        yield from ("Kept:", *kept)
+
+
+def _reason(setting: Setting, layout: Layout, fork: Fork) -> str:
+    changed = setting.after != setting.before
+    if setting.key == "batch":
+        return "Darknet rounds it down to a multiple of subdivisions" if changed else "it is per GPU"
+    if setting.key == "learning_rate":
+        does = "multiplies it by the GPU count itself" if fork == "alexeyab" else "applies it as it is written"
+        return f"{FORK_NAMES[fork]} {does}"
+    if changed:
+        return f"rounded up to a whole update, which is {layout.gpus} iterations"
+    return "the counter gains one per GPU and update, so this is as many images as before"

@@ -1,0 +1,88 @@
+"""How to train from a scaled cfg in Darknet, and where Darknet then departs from a trial."""
+
+import math
+import shlex
+from collections.abc import Sequence
+
+from search._forks import FORK_NAMES
+from search._sweep_file import Fork
+from trainers._contract import Layout
+from trainers._darknet.recipe import Recipe
+
+# Darknet averages its GPUs' weights whenever the counter, which gains one per GPU and update, is a multiple of this.
+_SYNC_COUNTS = 4
+
+
+def darknet_command(
+    data: str, cfg: str, weights: str | None, gpus: int, fork: Fork, devices: Sequence[int] | None = None
+) -> str:
+    """For a shell. `devices` are cards as nvidia-smi numbers them, of which the first `gpus` are used."""
+    weights = weights if _takes(weights, fork) else None
+    files = [f"./{name}" if name.startswith("-") else name for name in (data, cfg, weights) if name]
+    # Weights carry a count of images. Without -clear, Darknet would skip that much of the schedule, or all of it.
+    flags = ["-gpus", _listed(range(gpus)), "-map", "-dont_show", *(["-clear"] if weights else [])]
+    # -gpus counts as CUDA does: among the visible cards, and by default the fastest first.
+    cards = ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={_listed(devices[:gpus])}"] if devices else []
+    return shlex.join([*cards, "darknet", "detector", "train", *files, *flags])
+
+
+def darknet_caveats(
+    recipe: Recipe, layout: Layout, fork: Fork, *, data: str | None = None, weights: str | None = None
+) -> list[str]:
+    """Whole sentences. `recipe` is that of the cfg before scaling; `data` and `weights` are the command's."""
+    caveats = []
+    if data is not None and not data.endswith(".data"):
+        caveats.append("Darknet needs a .data file in place of the dataset named here, and labels beside their images.")
+    if weights and not _takes(weights, fork):
+        caveats.append(
+            f"The command leaves out {weights}: {FORK_NAMES[fork]} takes only whole weights, named *.weights. "
+            "From random weights it may need longer, or another rate."
+        )
+    batch, schedule = layout.global_batch // layout.gpus, recipe.schedule
+    if batch == 1:
+        caveats.append("Darknet refuses to train with batch=1: it needs 2 images or more per GPU.")
+    if layout.gpus > 1:
+        caveats += _on_several_gpus(recipe, layout.gpus, fork, _takes(weights, fork))
+    elif batch != recipe.batch and schedule.ema_log_alpha is not None:
+        caveats.append(
+            "Darknet applies ema_alpha's average 1,000 iterations before the end, so batch moves that point."
+        )
+    if schedule.thaws and fork == "hank":
+        caveats.append(f"In {FORK_NAMES[fork]} the layers before a stopbackward never thaw, whatever its value.")
+    elif schedule.thaws and layout.gpus > 1:
+        caveats.append(f"On all GPUs but the first, Darknet holds a stopbackward {layout.gpus} times as long.")
+    if batch != recipe.batch and recipe.augmentation.random:
+        caveats.append("With random, Darknet keeps the largest size for the last 100 iterations, whatever the batch.")
+    return caveats
+
+
+def _on_several_gpus(recipe: Recipe, gpus: int, fork: Fork, has_weights: bool) -> list[str]:
+    period = _SYNC_COUNTS // math.gcd(gpus, _SYNC_COUNTS)
+    averaging = (
+        "after every update, which comes to the same as averaging gradients"
+        if period == 1
+        else f"only after every {period} updates, which approximates one update of the global batch"
+    )
+    caveats = [
+        f"On {gpus} GPUs Darknet steps each alone and averages their weights {averaging}. "
+        "Its schedule runs up to 4 updates ahead, and it saves the first GPU's batch-norm statistics."
+    ]
+    if fork == "hank" and not has_weights and recipe.schedule.warmup:
+        caveats.append(
+            f"Without weights, {FORK_NAMES[fork]} runs burn_in on one GPU, where the rate rises to that meant for "
+            f"{gpus} times the batch."
+        )
+    if recipe.schedule.ema_log_alpha is not None:
+        caveats.append(
+            "On several GPUs Darknet's counter usually skips the point where ema_alpha's average is applied."
+        )
+    return caveats
+
+
+def _takes(weights: str | None, fork: Fork) -> bool:
+    """hank-ai's fork knows its files by their extensions, and passes over any other in silence."""
+    return bool(weights) and (fork != "hank" or str(weights).endswith(".weights"))
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return ",".join(map(str, numbers))
