@@ -1,0 +1,39 @@
+"""Copies one of our modules and all of ours that it imports, as a package that works without yolosweep.
+
+The copy's name comes from its content. So it is never mistaken for an installed yolosweep, nor for the copy
+that a model of another release has brought into the same process.
+"""
+
+import hashlib
+import re
+from pathlib import Path
+
+_ROOT = Path(__file__).parents[2]
+_OUR_IMPORT = re.compile(r"^( *from )((?:trainers|search)[\w.]*)(?= import )", re.MULTILINE)
+
+
+def bundle(module: str, folder: Path) -> tuple[Path, str]:
+    """Writes the package into `folder`. Returns its path, and the name by which to import `module` from it."""
+    sources = _sources(module)
+    package = "yolosweep_" + hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
+    for name, source in sources.items():
+        path = _file_of(name, folder / package)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(_OUR_IMPORT.sub(rf"\1{package}.\2", source), encoding="utf-8")
+        for parent in path.relative_to(folder).parents[:-1]:
+            (folder / parent / "__init__.py").touch()
+    return folder / package, f"{package}.{module}"
+
+
+def _sources(module: str) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    waiting = [module]
+    while waiting:
+        if (name := waiting.pop()) not in sources:
+            sources[name] = _file_of(name, _ROOT).read_text(encoding="utf-8")
+            waiting += [imported for _, imported in _OUR_IMPORT.findall(sources[name])]
+    return sources
+
+
+def _file_of(module: str, root: Path) -> Path:
+    return root.joinpath(*module.split(".")).with_suffix(".py")

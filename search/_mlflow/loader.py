@@ -1,0 +1,33 @@
+"""What `mlflow.pyfunc.load_model` runs. Each logged model holds a copy of this and of all of ours that it imports."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd  # type: ignore[import-untyped]
+
+CFG, WEIGHTS, CLASSES = "model.cfg", "model.weights", "classes.json"
+COLUMNS = {
+    "image": "int64",
+    "class_id": "int64",
+    "class_name": "object",
+    **dict.fromkeys(("score", "x_min", "y_min", "x_max", "y_max"), "float64"),
+}
+
+
+class _Model:
+    def __init__(self, folder: Path, device: str) -> None:
+        from trainers._evaluation.detector import Detector  # Logging a model needs no PyTorch.
+
+        self._detector = Detector(folder / CFG, folder / WEIGHTS, device)
+        self._classes = json.loads((folder / CLASSES).read_bytes())
+
+    def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any]) -> pd.DataFrame:
+        found = self._detector.find(list(model_input["image"]), params["min_score"])
+        rows = [(image, label, self._classes[label], *numbers) for image, label, *numbers in found]
+        return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
+
+
+def _load_pyfunc(data_path: str, model_config: Mapping[str, Any]) -> _Model:
+    return _Model(Path(data_path), model_config["device"])

@@ -1,0 +1,111 @@
+"""Logs a cfg and its weights as an MLflow model."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import cv2
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd  # type: ignore[import-untyped]
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+from search._mlflow import loader
+from search._mlflow.bundle import bundle
+from trainers._darknet.architecture import read_architecture
+from trainers._darknet.cfg import read_cfg
+from trainers._darknet.weights import read_weights
+from trainers._errors import bad_input
+from trainers._files import read_bytes
+
+_NAME = "winner"
+_DIGEST_TAG = "content_sha256"
+_TYPES = {"int64": "long", "float64": "double", "object": "string"}
+# What the bundled code imports, and the distribution that holds it.
+REQUIREMENTS = {
+    "mlflow": "mlflow",
+    "torch": "torch",
+    "numpy": "numpy",
+    "pandas": "pandas",
+    "cv2": "opencv-python-headless",
+}
+
+
+def log_winner(client: MlflowClient, run_id: str, cfg: Path, weights: Path, classes: Sequence[str]) -> str:
+    """Returns the model's URI. If the run has this very model already, that one's."""
+    architecture = read_architecture(read_cfg(cfg))
+    read_weights(weights, architecture, whole=True)
+    if len(classes) != architecture.classes:
+        cause = f"classes={architecture.classes}, but there are {len(classes)} class names"
+        raise bad_input(cfg, None, cause, "Give one name per class")
+    names = json.dumps(list(classes)).encode()
+    files = {loader.CFG: read_bytes(cfg), loader.WEIGHTS: read_bytes(weights), loader.CLASSES: names}
+    digest = hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in files.values())).hexdigest()
+
+    run = client.get_run(run_id)
+    model = _earlier(client, run.info.experiment_id, run_id, digest)
+    if model is None:
+        params = {key: str(value) for key, value in architecture.input._asdict().items()}
+        params["classes"] = str(architecture.classes)
+        model = client.create_logged_model(run.info.experiment_id, _NAME, run_id, {_DIGEST_TAG: digest}, params)
+    if model.status != LoggedModelStatus.READY:
+        _upload(client, model, files)
+    if model.model_id not in [output.model_id for output in (run.outputs.model_outputs if run.outputs else [])]:
+        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
+    return model.model_uri
+
+
+def _earlier(client: MlflowClient, experiment: str, run_id: str, digest: str) -> LoggedModel | None:
+    """It may be unfinished, if the call that made it was cut off."""
+    query = f"source_run_id = '{run_id}' AND tags.{_DIGEST_TAG} = '{digest}'"
+    return next(iter(client.search_logged_models([experiment], query)), None)
+
+
+def _upload(client: MlflowClient, model: LoggedModel, files: Mapping[str, bytes]) -> None:
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            client.log_model_artifacts(model.model_id, str(_save(model, files, Path(scratch))))
+    except Exception:
+        with suppress(Exception):
+            client.finalize_logged_model(model.model_id, "FAILED")
+        raise
+    client.finalize_logged_model(model.model_id, "READY")
+
+
+def _save(model: LoggedModel, files: Mapping[str, bytes], scratch: Path) -> Path:
+    (scratch / "darknet").mkdir()
+    for name, content in files.items():
+        (scratch / "darknet" / name).write_bytes(content)
+    package, loader_module = bundle(loader.__name__, scratch)
+    mlflow.pyfunc.save_model(
+        str(scratch / "model"),
+        loader_module=loader_module,
+        data_path=str(scratch / "darknet"),
+        code_paths=[str(package)],
+        mlflow_model=Model(run_id=model.source_run_id, model_id=model.model_id),
+        signature=ModelSignature(
+            Schema([ColSpec("binary", "image")]),
+            Schema([ColSpec(_TYPES[kind], name) for name, kind in loader.COLUMNS.items()]),
+            ParamSchema([ParamSpec("min_score", "double", 0.25)]),
+        ),
+        input_example=pd.DataFrame({"image": [cv2.imencode(".png", np.full((8, 8, 3), 128, np.uint8))[1].tobytes()]}),
+        model_config={"device": "cpu"},
+        pip_requirements=[_pinned(name) for name in REQUIREMENTS.values()],
+        uv_project_path=scratch,  # Otherwise MLflow adds the uv.lock and pyproject.toml of the working directory.
+    )
+    return scratch / "model"
+
+
+def _pinned(name: str) -> str:
+    """Without a local label such as +cu130, which PyPI does not have."""
+    try:
+        return f"{name}=={metadata.version(name).partition('+')[0]}"
+    except metadata.PackageNotFoundError:  # OpenCV, for one, comes under several names.
+        return name

@@ -1,0 +1,51 @@
+"""Finds objects in encoded pictures, for those who use a model and do not score it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from trainers._darknet.architecture import read_architecture
+from trainers._darknet.cfg import read_cfg
+from trainers._darknet.weights import read_weights
+from trainers._data.images import Image, read_image
+from trainers._errors import InputError
+from trainers._evaluation.detection import detect_fitted, fit, forward_of
+from trainers._network.network import Network
+
+Found = tuple[int, int, float, float, float, float, float]
+"""The picture's index, the class, the score, and left, top, right and bottom in the picture's pixels."""
+
+_BATCH = 8
+
+
+class Detector:
+    def __init__(self, cfg: Path, weights: Path, device: str) -> None:
+        self._architecture = read_architecture(read_cfg(cfg))
+        self._device = torch.device(device)
+        network = Network(self._architecture)
+        network.load(read_weights(weights, self._architecture, whole=True))
+        self._forward = forward_of(network.place(self._device))
+
+    def find(self, files: Sequence[bytes], least_score: float) -> Iterator[Found]:
+        """`files` holds the content of image files. Boxes are those that mAP is computed from, so not clipped."""
+        for start in range(0, len(files), _BATCH):
+            pictures = [self._decode(raw, index) for index, raw in enumerate(files[start : start + _BATCH], start)]
+            fitted = [fit(picture, self._architecture) for picture in pictures]
+            detections = detect_fitted(self._forward, self._architecture, fitted, _BATCH, self._device)
+            for index, (picture, rows) in enumerate(zip(pictures, detections, strict=True), start):
+                down, across = picture.shape[:2]
+                for x, y, width, height, score, label in rows[rows[:, 4] >= least_score].tolist():
+                    left, top = (x - width / 2) * across, (y - height / 2) * down
+                    yield index, int(label), score, left, top, left + width * across, top + height * down
+
+    def _decode(self, raw: bytes, index: int) -> Image:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(raw)
+            file.flush()
+            try:
+                return read_image(file.name, self._architecture.input.channels)
+            except InputError:
+                remedy = "Give the bytes of an image file, such as a JPEG or PNG"
+                raise ValueError(f"image {index} cannot be decoded. {remedy}.") from None

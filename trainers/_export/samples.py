@@ -1,0 +1,31 @@
+"""The pictures on which exports are calibrated, checked and timed."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainers._darknet.architecture import Architecture, Shape
+from trainers._data.images import read_image, with_channel_axis
+from trainers._evaluation.detection import CPU, fit
+from trainers._network.network import network_input
+
+
+def sample_of(paths: Sequence[str], count: int, architecture: Architecture) -> NDArray[np.uint8]:
+    """At most `count` of the images, fitted to the network. They are spread over the list, which may be sorted."""
+    chosen = np.linspace(0, len(paths) - 1, min(count, len(paths))).round().astype(int)
+    return np.stack([fit(read_image(paths[index], architecture.input.channels), architecture)[0] for index in chosen])
+
+
+def generated_pictures(shape: Shape, count: int) -> NDArray[np.uint8]:
+    """Blotches of several sizes, the same each time."""
+    rng = np.random.default_rng(0)
+    coarse = (rng.integers(0, 256, (4 << index % 4,) * 2 + (shape.channels,), np.uint8) for index in range(count))
+    return np.stack([with_channel_axis(cv2.resize(picture, (shape.width, shape.height))) for picture in coarse])
+
+
+def as_input(pictures: NDArray[np.uint8]) -> Tensor:
+    return network_input(torch.from_numpy(pictures), CPU).contiguous()
