@@ -5,24 +5,20 @@ import json
 import signal
 import socket
 import sqlite3
-import sys
-import time
 import urllib.request
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import cv2
 import numpy as np
-import psutil
 import pytest
 import torch
 from mlflow import MlflowClient
 
 from search._cli import main
 from search._scaling import Baseline
-from tests.search.commands import result_of, started, wait_for, yolosweep
-from tests.support import DEMO_CFG, ROOT
+from tests.search.commands import started, wait_for, yolosweep
+from tests.support import DEMO_CFG
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.cfg import read_cfg
 from trainers._darknet.recipe import read_recipe
@@ -33,26 +29,6 @@ from trainers._network.boxes import iou
 from trainers._network.network import Network
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory, demo_data):
-    work = tmp_path_factory.mktemp("demo")
-    folder, addresses, programs, snapshots = work / "sweeps" / "demo", set(), set(), []
-    with started([sys.executable, "-m", "search.run", ROOT / "sweep.yaml"], work) as command:
-        while command.process.poll() is None:
-            for process in command.processes():
-                programs.add(" ".join(process.info["cmdline"] or []))
-                with suppress(psutil.Error):
-                    for connection in process.net_connections():
-                        addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
-            with suppress(FileNotFoundError):
-                snapshots.append(result_of(folder))
-            time.sleep(2)
-        output = command.finish()
-    result = result_of(folder)
-    trials = {trial["id"]: trial for trial in result["trials"]}
-    return SimpleNamespace(**locals(), best=trials[result["best"]])
 
 
 def test_the_winner_has_learned_and_is_the_soonest_of_those_accurate_enough(demo):

@@ -1,0 +1,31 @@
+import sys
+import time
+from contextlib import suppress
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.search.commands import result_of, started
+from tests.support import ROOT
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory, demo_data):
+    """The demo sweep, run once for all tests. They leave its folder as it is."""
+    work = tmp_path_factory.mktemp("demo")
+    folder, addresses, programs, snapshots = work / "sweeps" / "demo", set(), set(), []
+    with started([sys.executable, "-m", "search.run", ROOT / "sweep.yaml"], work) as command:
+        while command.process.poll() is None:
+            for process in command.processes():
+                programs.add(" ".join(process.info["cmdline"] or []))
+                with suppress(psutil.Error):
+                    for connection in process.net_connections():
+                        addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+            with suppress(FileNotFoundError):
+                snapshots.append(result_of(folder))
+            time.sleep(2)
+        output = command.finish()
+    result = result_of(folder)
+    trials = {trial["id"]: trial for trial in result["trials"]}
+    return SimpleNamespace(**locals(), best=trials[result["best"]])
