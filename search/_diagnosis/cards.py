@@ -1,0 +1,66 @@
+"""Condenses the NVML samples of a trial's cards."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from search._record import Point, Record
+from search._trial import Trial
+
+_START_UP_UPDATES = 3
+_FEWEST_SAMPLES = 4
+_PARTS = 4
+_MIB_PER_MB = 10**6 / 2**20
+
+
+@dataclass(frozen=True)
+class Card:
+    """What too few samples show is None."""
+
+    rank: int
+    utilization: float | None
+    quarters: tuple[float, ...] | None
+    """The utilisation in each quarter of the images seen."""
+    memory_mib: float | None
+    """The most in use on the whole card."""
+    throttled_share: float | None
+    samples: int
+
+
+def by_rank(record: Record, trial: Trial, name: str) -> dict[int, list[Point]]:
+    """One kind of sample, start-up and evaluations included."""
+    curves = {rank: record.curves(trial.id, f"system/gpu_{rank}_{name}") for rank in range(trial.gpus)}
+    return {rank: [p for p in points if math.isfinite(p.value)] for rank, points in curves.items() if points}
+
+
+def while_training(trial: Trial, points: list[Point]) -> list[Point]:
+    """A card rests during start-up and during much of an evaluation, which is no fault."""
+    first = _START_UP_UPDATES * trial.global_batch
+    pauses = {evaluation["images_seen"] for evaluation in trial.evaluations}
+    return [p for p in points if first < p.images_seen < trial.images_seen and p.images_seen not in pauses]
+
+
+def read_cards(record: Record, trial: Trial) -> list[Card]:
+    busy, memory, throttled = (
+        by_rank(record, trial, name) for name in ("utilization_percentage", "memory_usage_megabytes", "throttled")
+    )
+    cards = []
+    for rank in sorted({*busy, *memory, *throttled}):
+        parts: list[list[float]] = [[] for _ in range(_PARTS)]
+        for point in while_training(trial, busy.get(rank, [])):
+            parts[_PARTS * point.images_seen // trial.images_seen].append(point.value)
+        # Samples grow sparser as a trial goes on, so each part counts once, however many it has.
+        means = tuple(fmean(part) for part in parts if part)
+        slowed = [point.value for point in while_training(trial, throttled.get(rank, []))]
+        used = [point.value * _MIB_PER_MB for point in memory.get(rank, []) if point.images_seen]
+        cards.append(
+            Card(
+                rank=rank,
+                utilization=fmean(means) if sum(map(len, parts)) >= _FEWEST_SAMPLES else None,
+                quarters=means if min(map(len, parts)) >= _FEWEST_SAMPLES else None,
+                memory_mib=max(used, default=None),
+                throttled_share=fmean(slowed) if len(slowed) >= _FEWEST_SAMPLES else None,
+                samples=sum(len(curves.get(rank, [])) for curves in (busy, memory, throttled)),
+            )
+        )
+    return cards

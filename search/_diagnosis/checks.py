@@ -1,0 +1,243 @@
+"""The faults that one trial can show. docs/report.md lists the thresholds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from search._diagnosis.cards import Card, by_rank, while_training
+from search._hardware import count_ranks
+from search._record import Record
+from search._speedup import Speedup, expected_speedup
+from search._trial import Trial
+from trainers._contract import Layout
+
+LEAST_UTILIZATION = 80
+MOST_MEMORY = 0.9
+_LARGEST_FALL = 15
+# A CPU rank loads between its passes, so some share is in order there.
+_MOST_DATA_WAIT = {"cuda": 0.1, "cpu": 0.5}
+_MOST_EXTRA_WAIT = 0.1
+_MOST_THROTTLED = 0.05
+# Twice this is still clear of MOST_MEMORY.
+_LITTLE_MEMORY = 0.4
+# Two timings of one layout differ by about this much.
+_TIMING_NOISE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A trial, and what the checks need to know of the others."""
+
+    trial: Trial
+    cards: Sequence[Card]
+    record: Record
+    speedups: Mapping[Layout, Speedup]
+    is_winner: bool
+    largest_micro_batch: int
+    """That any trial has trained with."""
+    least_oom_micro_batch: float
+
+
+@dataclass(frozen=True)
+class Symptom:
+    severity: float
+    """Comparable within one check."""
+    describe: Callable[[], tuple[str, str]]
+    """The evidence, as it follows the trial's name, and the remedy. Only a few trials are described."""
+
+
+def _symptom(severity: float, evidence: str, remedy: str) -> Symptom:
+    return Symptom(severity, lambda: (evidence, remedy))
+
+
+def _card(trial: Trial, card: Card) -> str:
+    return "its GPU" if trial.gpus == 1 else f"the GPU of rank {card.rank}"
+
+
+def starved_loader(case: Case) -> Symptom | None:
+    trial, share = case.trial, case.trial.data_wait_share
+    if share is None or share <= _MOST_DATA_WAIT[trial.device]:
+        return None
+    smaller = "the images at about the network's size, on a local disk."
+    if trial.device == "cpu":
+        return _symptom(share, f"spent {share:.0%} of its training time loading images.", f"Store {smaller}")
+    evidence = f"waited for images during {share:.0%} of its training time."
+    return _symptom(share, evidence, f"Raise cpus_per_gpu, or store {smaller}")
+
+
+def low_utilization(case: Case) -> Symptom | None:
+    # A card that waits in NCCL counts as busy, so the least busy one tells the most.
+    measured = [(card.utilization, card) for card in case.cards if card.utilization is not None]
+    busy, card = min(measured, key=lambda pair: pair[0], default=(100, None))
+    if card is None or busy >= LEAST_UTILIZATION:
+        return None
+    if starved_loader(case):
+        remedy = "Feed it first: it waits for images."
+    elif case.trial.data_wait_share is None:
+        remedy = "Give it more work per pass, with fewer subdivisions or a larger batch, or raise cpus_per_gpu."
+    else:
+        remedy = "Images arrive in time, so give it more work per pass: fewer subdivisions, or a larger batch."
+    return _symptom(-busy, f"kept {_card(case.trial, card)} busy for {int(busy)}% of its training time.", remedy)
+
+
+def falling_utilization(case: Case) -> Symptom | None:
+    falls = [(card.quarters[0] - min(card.quarters[1:]), card.quarters, card) for card in case.cards if card.quarters]
+    if not falls or max(fall for fall, *_ in falls) < _LARGEST_FALL:
+        return None
+    fall, quarters, card = max(falls, key=lambda each: each[0])
+    when = ("first", "second", "third", "last")[quarters.index(min(quarters))]
+    evidence = (
+        f"kept {_card(case.trial, card)} {quarters[0]:.0f}% busy in its first quarter, "
+        f"and {min(quarters):.0f}% in its {when}."
+    )
+    remedy = "Look for other work that began on its cores or its disk. If that was another trial, lower max_concurrent."
+    return _symptom(fall, evidence, remedy)
+
+
+def _memory_mib(case: Case) -> float | None:
+    """NVML also sees the CUDA context and other processes, and PyTorch also sees peaks between samples."""
+    return max(filter(None, [case.trial.peak_memory_mib, *(card.memory_mib for card in case.cards)]), default=None)
+
+
+def full_memory(case: Case) -> Symptom | None:
+    used, whole, ours = _memory_mib(case), case.trial.card_memory_mib, case.trial.peak_memory_mib
+    if not used or not whole or used <= MOST_MEMORY * whole:
+        return None
+    used = min(used, whole)
+    evidence = f"had {used:,.0f} of a card's {whole:,.0f} MiB in use ({used / whole:.0%})"
+    if ours and ours < used / 2:
+        remedy = "See with nvidia-smi what else is on the card, or choose others with devices."
+        return _symptom(used / whole, f"{evidence}, of which PyTorch held only {ours:,.0f}.", remedy)
+    remedy = "A crowded batch or another process could end a long run. Double subdivisions to be safe."
+    return _symptom(used / whole, f"{evidence}.", remedy)
+
+
+def underused_card(case: Case) -> Symptom | None:
+    trial, used, whole = case.trial, _memory_mib(case), case.trial.card_memory_mib
+    size = trial.layout.micro_batch
+    # That a search also tries small batches is no fault.
+    matters = case.is_winner or size == case.largest_micro_batch
+    if not (matters and used and whole) or used >= _LITTLE_MEMORY * whole:
+        return None
+    if 2 * size >= case.least_oom_micro_batch:
+        return None
+    evidence = f"used {used:,.0f} of a card's {whole:,.0f} MiB ({used / whole:.0%}) with a micro-batch of {size}."
+    if trial.subdivisions > 1:
+        change = f"{trial.subdivisions // 2} under search.subdivisions"
+    else:
+        change = f"{2 * trial.global_batch} under search.global_batch"
+    if size < case.largest_micro_batch:
+        remedy = (
+            f"Micro-batches up to {case.largest_micro_batch} fitted, but did not win. "
+            "More trials may find a rate at which they keep the mAP."
+        )
+    else:
+        remedy = f"Twice that is predicted to fit: list {change}."
+    return _symptom(-used / whole, evidence, remedy)
+
+
+def slow_rank(case: Case) -> Symptom | None:
+    shares = case.trial.sync_share_by_rank or []
+    if len(shares) < 2:
+        return None
+    least, *others = sorted(shares)
+    if median(others) - least <= _MOST_EXTRA_WAIT:
+        return None
+    rank = shares.index(least)
+    evidence = (
+        f"was held up by rank {rank}, which spent {least:.0%} of the time synchronising, "
+        f"while {'the others' if len(others) > 1 else 'the other'} spent {median(others):.0%} waiting there."
+    )
+    if case.trial.device == "cpu":
+        remedy = "Look for other work on that rank's cores."
+    elif any(card.rank == rank and (card.throttled_share or 0) > _MOST_THROTTLED for card in case.cards):
+        remedy = "That rank's card was throttled: cool it, or leave it out with devices."
+    else:
+        remedy = "Look for a slower card, or other work on it or on its cores. Leave it out with devices."
+    return _symptom(median(others) - least, evidence, remedy)
+
+
+def throttling(case: Case) -> Symptom | None:
+    card = max(case.cards, key=lambda card: card.throttled_share or 0, default=None)
+    share = card.throttled_share if card else None
+    if card is None or share is None or share <= _MOST_THROTTLED:
+        return None
+
+    def describe() -> tuple[str, str]:
+        clocks, heat = (
+            [p.value for p in while_training(case.trial, by_rank(case.record, case.trial, name).get(card.rank, []))]
+            for name in ("sm_clock_mhz", "temperature_celsius")
+        )
+        evidence = f"had {_card(case.trial, card)} slowed by heat or by its hardware in {share:.0%} of the samples."
+        if clocks:
+            evidence += f" Its clock was between {min(clocks):,.0f} and {max(clocks):,.0f} MHz."
+        if heat:
+            evidence += f" It reached {max(heat):.0f} °C."
+        remedy = (
+            "Check the card's cooling and power supply (nvidia-smi -q -d PERFORMANCE). "
+            "These trials read slower than they are, which can change the winner."
+        )
+        return evidence, remedy
+
+    return Symptom(share, describe)
+
+
+def _gain(case: Case) -> tuple[float, str] | None:
+    """The measured speed-up over the expected one, and both in words."""
+    trial = case.trial
+    if (speedup := case.speedups.get(trial.layout)) is None:
+        return None
+    expected = expected_speedup(trial.gpus / speedup.reference.gpus)
+    return speedup.factor / expected, (
+        f"ran {speedup.factor:.2f}× as fast on {count_ranks(trial.gpus, trial.device)} as on "
+        f"{speedup.reference.gpus} at the same batch per rank, where about {expected:.3g}× is usual."
+    )
+
+
+def costly_sync(case: Case) -> Symptom | None:
+    trial = case.trial
+    if trial.gpus == 1 or not trial.sync_share_by_rank:
+        return None
+    share, expected = min(trial.sync_share_by_rank), expected_speedup(trial.gpus)
+    if trial.gpus * (1 - share) >= expected:
+        return None
+    evidence = f"spent {share:.0%} of its training time synchronising gradients"
+    if (gain := _gain(case)) and gain[0] < 1:
+        evidence += f". It {gain[1]}"
+    else:
+        evidence += (
+            f", so {count_ranks(trial.gpus, trial.device)} do the work of {trial.gpus * (1 - share):.2f}, "
+            f"where about {expected:.3g} is usual."
+        )
+    remedy = "Synchronise less often, with a larger global batch, or use fewer ranks."
+    if trial.device == "cuda":
+        remedy += " nvidia-smi topo -m shows which cards have the fastest links."
+    return _symptom(share, evidence, remedy)
+
+
+def poor_scaling(case: Case) -> Symptom | None:
+    """Only where no other check explains it."""
+    gain = _gain(case)
+    if gain is None or gain[0] >= 1 - _TIMING_NOISE:
+        return None
+    if any(check(case) for check in (costly_sync, slow_rank, starved_loader, throttling)):
+        return None
+    evidence = gain[1]
+    if shares := case.trial.sync_share_by_rank:
+        evidence += f" Synchronising took only {min(shares):.0%} of its time."
+    remedy = "Ranks may compete for cores or memory bandwidth. Stop other work on the machine, or use fewer ranks."
+    return _symptom(-gain[0], evidence, remedy)
+
+
+CHECKS: dict[Callable[[Case], Symptom | None], str] = {
+    throttling: "A card was throttled",
+    starved_loader: "Loading images holds training back",
+    slow_rank: "One rank is slower than the others",
+    costly_sync: "Synchronisation eats the gain",
+    poor_scaling: "More ranks gave less speed than usual",
+    full_memory: f"GPU memory is over {MOST_MEMORY:.0%} full",
+    falling_utilization: "GPU utilisation fell in mid-run",
+    low_utilization: f"GPU utilisation is under {LEAST_UTILIZATION}%",
+    underused_card: "The card could take a larger batch",
+}
+"""With their titles, causes before effects. A check's name is the kind of its finding."""

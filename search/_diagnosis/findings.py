@@ -1,0 +1,151 @@
+"""Runs the checks over a sweep, and gives one finding per kind, however many trials have it."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from search._diagnosis.cards import Card, read_cards
+from search._diagnosis.checks import CHECKS, Case, Symptom
+from search._record import Record
+from search._speedup import speedups
+from search._trial import Trial
+from search._units import rounded
+
+# Shares of a shorter trial are mostly noise.
+_FEWEST_UPDATES = 10
+# A few seconds' reading.
+_MOST_SAMPLES = 1_000_000
+_NEAR_CEILING = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str
+    title: str
+    trials: tuple[str, ...]
+    """The winner first if it is among them, and then from the worst down."""
+    evidence: str
+    remedy: str
+    is_fault: bool = True
+
+
+def diagnose(record: Record) -> list[Finding]:
+    """Faults of the winner come first, and notes last."""
+    everything, best = record.trials, record.facts.get("best")
+    trials = [trial for trial in everything if trial.status != "oom" and _updates(trial) >= _FEWEST_UPDATES]
+    cards = _read_cards(record, [trial for trial in trials if trial.device == "cuda"], best)
+    gains = speedups(everything)
+    largest = max((trial.layout.micro_batch for trial in trials), default=0)
+    too_large = min((trial.layout.micro_batch for trial in everything if trial.status == "oom"), default=math.inf)
+    cases = [
+        Case(
+            trial=trial,
+            cards=cards.get(trial.id, ()),
+            record=record,
+            speedups=gains,
+            is_winner=trial.id == best,
+            largest_micro_batch=largest,
+            least_oom_micro_batch=too_large,
+        )
+        for trial in trials
+    ]
+    findings = []
+    for check, title in CHECKS.items():
+        if found := [(case, symptom) for case in cases if (symptom := check(case))]:
+            findings.append(_grouped(check.__name__, title, found))
+    findings.sort(key=lambda finding: finding.trials[0] != best)
+    return [*findings, *_ceiling(trials, best), *_unread(trials, cards)]
+
+
+def _updates(trial: Trial) -> int:
+    return trial.images_seen // trial.global_batch
+
+
+def _read_cards(record: Record, trials: Sequence[Trial], best: str | None) -> dict[str, list[Card]]:
+    """Of all trials, or in a huge sweep of the winner, the controls and a random choice of the others."""
+    order = random.Random(0).sample(trials, len(trials))
+    order.sort(key=lambda trial: trial.role == "search" and trial.id != best)
+    cards, samples = {}, 0
+    for trial in order:
+        cards[trial.id] = read_cards(record, trial)
+        samples += sum(card.samples for card in cards[trial.id])
+        if samples > _MOST_SAMPLES:
+            break
+    return cards
+
+
+def _grouped(kind: str, title: str, found: list[tuple[Case, Symptom]]) -> Finding:
+    found.sort(key=lambda pair: (not pair[0].is_winner, -pair[1].severity))
+    case, symptom = found[0]
+    evidence, remedy = symptom.describe()
+    name = case.trial.id
+    if case.is_winner:
+        name = f"The winner, {name},"
+    elif len(found) > 1:
+        name = f"The worst, {name},"
+    trials = tuple(case.trial.id for case, _ in found)
+    return Finding(kind=kind, title=title, trials=trials, evidence=f"{name} {evidence}", remedy=remedy)
+
+
+def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
+    shares = [
+        (trial.images_per_s / trial.network_only_images_per_s, trial)
+        for trial in trials
+        if trial.images_per_s and trial.network_only_images_per_s
+    ]
+    if not shares:
+        return []
+    shares.sort(key=lambda pair: (pair[1].id != best, pair[0]))
+    share, trial = shares[0]
+    evidence = (
+        f"It trained {rounded(trial.images_per_s)} images/s. Without loading, the YOLO loss and synchronisation, "
+        f"its network alone ran {rounded(trial.network_only_images_per_s)} in eager mode."
+    )
+    values = [value for value, _ in shares]
+    if len(values) > 1:
+        evidence += f" The {len(values):,} trials that measured it reached {min(values):.0%} to {max(values):.0%}."
+    if share >= _NEAR_CEILING:
+        remedy = "Little is left to gain around the network."
+    else:
+        known = {"loading": trial.data_wait_share, "synchronising": min(trial.sync_share_by_rank or [0])}
+        parts = " and ".join(f"{name} took {value:.0%}" for name, value in known.items() if value and value >= 0.005)
+        remedy = f"Of its time, {parts}. " if parts else ""
+        remedy += "A larger batch per rank spreads the fixed costs of the loss and of synchronising."
+    name = "The winner" if trial.id == best else trial.id
+    return [
+        Finding(
+            kind="ceiling",
+            title=f"{name} reached {share:.0%} of the network-only ceiling",
+            trials=tuple(trial.id for _, trial in shares),
+            evidence=evidence,
+            remedy=remedy,
+            is_fault=False,
+        )
+    ]
+
+
+def _unread(trials: Sequence[Trial], cards: dict[str, list[Card]]) -> list[Finding]:
+    """Silence about a card must not pass for its health."""
+    on_gpus = [trial.id for trial in trials if trial.device == "cuda"]
+    unread = [name for name in on_gpus if name not in cards]
+    blind = [name for name in on_gpus if name in cards and all(card.utilization is None for card in cards[name])]
+    if not unread and len(blind) < max(1, len(on_gpus)):
+        return []
+    if unread:
+        evidence = f"The sweep has so many GPU samples that those of {len(unread):,} trials were not read."
+        remedy = "Those of the winner, the controls and a random choice of the others were. MLflow has them all."
+    else:
+        evidence = "No trial has enough GPU samples from its training."
+        remedy = "Trials must train for some seconds, on a card whose utilisation nvidia-smi shows."
+    title = f"Utilisation and throttling were not checked in {len(unread or blind):,} of {len(on_gpus):,} trials"
+    return [
+        Finding(
+            kind="unchecked",
+            title=title,
+            trials=tuple(unread or blind),
+            evidence=evidence,
+            remedy=remedy,
+            is_fault=False,
+        )
+    ]

@@ -1,0 +1,28 @@
+"""A sweep as one offline page, and as a CSV file. Importing this loads neither PyTorch nor Plotly."""
+
+from contextlib import closing
+from pathlib import Path
+
+from search._record import Record
+from search._report.table import as_csv
+from search._report.view import read_view
+from trainers._errors import bad_input
+from trainers._files import write_atomically
+
+
+def write_report(folder: Path) -> list[Path]:
+    """From the folder alone, whether or not its sweep has ended."""
+    with closing(Record(folder)) as record:
+        view = read_view(folder, record)
+        table = as_csv(view)
+
+        from search._report.html import as_html
+
+        contents = {folder / "report.html": as_html(view, table), folder / "trials.csv": table}
+    for path, content in contents.items():
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            remedy = "Copy the sweep's folder to a place with room that you can write to"
+            raise bad_input(path, None, f"cannot be written: {error.strerror}", remedy) from error
+    return list(contents)

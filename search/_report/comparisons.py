@@ -1,0 +1,238 @@
+"""The charts in which a trial or a layout is one point."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import plotly.graph_objects as go
+
+from search._diagnosis.checks import MOST_MEMORY
+from search._hardware import count_ranks
+from search._report.figures import (
+    COLOURS,
+    FAINT,
+    FAULT,
+    GUIDE,
+    OOM,
+    SERIES,
+    Chart,
+    as_text,
+    axis,
+    axis_at,
+    dots,
+    featured_dots,
+    figure,
+    guide,
+    is_featured,
+)
+from search._report.view import View
+from search._speedup import expected_speedup, speedups
+from search._trial import Trial
+from trainers._contract import Layout
+
+Points = list[tuple[Trial, float, float]]
+_MOST_CLASSES = 100
+_LONGEST_NAME = 22
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Of pairs of time and mAP, those that no other beats in both, from the soonest."""
+    front: list[tuple[float, float]] = []
+    for time, accuracy in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not front or accuracy > front[-1][1]:
+            front.append((time, accuracy))
+    return front
+
+
+def accuracy_and_time(view: View) -> Chart:
+    key, title = "pareto", "mAP against time"
+    timed = [(t, time, t.map50) for t in view.trials if (time := view.predicted(t)) and t.map50 is not None]
+    if not timed:
+        return Chart(key, title, "No trial has finished.")
+    slowest = max(time for _, time, _ in timed)
+    unit, size = ("s", 1) if slowest < 600 else ("min", 60) if slowest < 7200 else ("h", 3600)
+    points: Points = [(trial, time / size, accuracy) for trial, time, accuracy in timed]
+    front, right = pareto_front([(x, y) for _, x, y in points]), 1.08 * slowest / size
+    chart = figure(axis(f"Predicted time of the whole recipe ({unit})", range=[0, right]), axis("mAP@0.5"))
+    steps = guide(
+        "Pareto front", [*(x for x, _ in front), right], [*(y for _, y in front), front[-1][1]], FAINT, "solid"
+    )
+    chart.add_trace(steps.update(line={"shape": "hv", "width": 2.5}))
+    chart.add_trace(guide("mAP needed", [0, right], [view.needed_map50] * 2))
+    others = [point for point in points if not is_featured(view, point[0])]
+    for name, symbol, good in (("accurate enough", "circle", True), ("too inaccurate", "circle-open", False)):
+        if group := [point for point in others if view.qualifies(point[0]) == good]:
+            chart.add_trace(dots(view, name, group, color=COLOURS["search"], symbol=symbol))
+    chart.add_traces(featured_dots(view, points))
+    enough = sum(view.qualifies(trial) for trial, _, _ in points)
+    caption = (
+        f"Up and left is better. {enough:,} of {len(points):,} finished trials "
+        f"reached the {view.needed_map50:.3f} that a winner needs."
+    )
+    return Chart(key, title, caption, chart)
+
+
+def speed_up(view: View) -> Chart:
+    key, title = "speedup", f"Speed-up against {'GPU' if view.device == 'cuda' else 'CPU rank'} count"
+    weak = speedups(view.trials)
+    gains = weak or speedups(view.trials, same_global_batch=True)
+    if not gains:
+        counts = {trial.gpus for trial in view.trials}
+        if len(counts) == 1:
+            return Chart(key, title, f"Every trial ran on {count_ranks(min(counts), view.device)}.")
+        return Chart(key, title, f"No two timed trials differ in their {view.ranks} alone.")
+    families: dict[Layout, list[tuple[int, float]]] = defaultdict(list)
+    for layout, gain in gains.items():
+        families[gain.reference].append((layout.gpus, gain.factor))
+    fewest = next(iter(families)).gpus
+    counts = {fewest, *(layout.gpus for layout in gains)}
+    ticks = sorted(counts)
+    chart = figure(
+        axis_at(view.ranks, ticks),
+        axis(f"Images/s over those of {count_ranks(fewest, view.device)}", ticksuffix="×", rangemode="tozero"),
+    )
+    chart.add_trace(guide("ideal", ticks, [count / fewest for count in ticks]))
+    if view.device == "cuda":
+        chart.add_trace(guide("usual", ticks, [expected_speedup(count / fewest) for count in ticks], FAINT, "dot"))
+    # The recipe's own family, and then those that reach furthest.
+    recipe = view.baseline and view.baseline.layout
+    shown = sorted(families, key=lambda layout: (layout != recipe, -families[layout][-1][0], layout))[: len(SERIES) - 2]
+    for reference, colour in zip(shown, SERIES, strict=False):
+        name = f"{reference.micro_batch} × {reference.subdivisions} per rank"
+        if not weak:
+            name = f"batch {reference.global_batch}, subdivisions {reference.subdivisions}"
+        x, y = zip((fewest, 1.0), *families[reference], strict=True)
+        template = f"{name}<br>%{{y:.2f}}× on %{{x}}<extra></extra>"
+        look = {"line": {"color": colour}, "marker": {"size": 8}}
+        chart.add_trace(go.Scatter(name=name, x=x, y=y, mode="lines+markers", hovertemplate=template, **look))
+    most, factor = families[shown[0]][-1]
+    held = "micro-batch × subdivisions" if weak else "the global batch"
+    caption = (
+        f"{count_ranks(most, view.device)} gave {factor:.2f}× of an ideal {most / fewest:.3g}× "
+        f"in the first line. Each line holds {held} fixed."
+    )
+    if len(shown) < len(families):
+        caption += f" {len(families) - len(shown)} more are left out."
+    return Chart(key, title, caption, chart)
+
+
+def rate_and_batch(view: View) -> Chart:
+    key, title = "rates", "Learning rate × batch"
+    if not view.trials:
+        return Chart(key, title, "No trial has started.")
+    batches = sorted({trial.global_batch for trial in view.trials})
+    first = view.trials[0]
+    per_image = first.learning_rate / first.lr_factor / first.global_batch
+    chart = figure(
+        axis_at("Global batch", batches, type="log"),
+        axis("Learning rate", type="log", dtick="D2", tickformat=".2~g"),
+    )
+    ends = [batches[0] / 1.25, batches[-1] * 1.25]
+    chart.add_trace(guide("linear rule", ends, [per_image * batch for batch in ends]))
+    points: Points = [(trial, trial.global_batch, trial.learning_rate) for trial in view.trials]
+    groups: dict[str, Points] = defaultdict(list)
+    for point in points:
+        trial = point[0]
+        if trial.status == "finished":
+            if not is_featured(view, trial):
+                groups["accurate enough" if view.qualifies(trial) else "too inaccurate"].append(point)
+        else:
+            groups[{"oom": "out of memory", "failed": "crashed"}.get(trial.status, trial.status)].append(point)
+    looks = {
+        "accurate enough": {"color": COLOURS["search"]},
+        "too inaccurate": {"color": COLOURS["search"], "symbol": "circle-open"},
+        "pruned": {"color": GUIDE, "symbol": "triangle-down-open"},
+        "running": {"color": FAINT},
+        "interrupted": {"color": FAINT, "symbol": "square-open"},
+        "crashed": {"color": GUIDE, "symbol": "cross"},
+        "out of memory": {"color": OOM, "symbol": "triangle-up"},
+        "diverged": {"color": FAULT, "symbol": "x"},
+    }
+    chart.add_traces([dots(view, name, groups[name], **look) for name, look in looks.items() if groups[name]])
+    chart.add_traces(featured_dots(view, [point for point in points if point[0].status == "finished"]))
+    notes = []
+    if view.best:
+        notes.append(f"The best ran at {view.best.lr_factor:.2g}× the linear rule's rate.")
+    if diverged := groups["diverged"]:
+        notes.append(f"{len(diverged):,} diverged, from {min(t.lr_factor for t, _, _ in diverged):.2g}× up.")
+    else:
+        notes.append("None diverged.")
+    if groups["out of memory"]:
+        notes.append(f"{len(groups['out of memory']):,} ran out of memory.")
+    return Chart(key, title, " ".join(notes), chart)
+
+
+def memory(view: View) -> Chart:
+    key, title = "memory", "Memory against micro-batch"
+    fitted: Points = [
+        (t, t.layout.micro_batch, t.peak_memory_mib) for t in view.trials if t.peak_memory_mib and t.status != "oom"
+    ]
+    failed = [trial for trial in view.trials if trial.status == "oom"]
+    if not fitted and not failed:
+        return Chart(key, title, "No trial has measured its memory.")
+    sizes = [*(int(x) for _, x, _ in fitted), *(trial.layout.micro_batch for trial in failed)]
+    most = max((y for _, _, y in fitted), default=0)
+    card = min((trial.card_memory_mib for trial in view.trials if trial.card_memory_mib), default=None)
+    kind = "reserved by PyTorch" if view.device == "cuda" else "resident"
+    chart = figure(
+        axis_at("Micro-batch (images per pass)", sizes, type="log"),
+        axis(f"Peak MiB per rank, {kind}", rangemode="tozero", tickformat=",d"),
+    )
+    # A card that dwarfs every trial would flatten the points.
+    if card and (failed or most > card / 4):
+        ends = [min(sizes) / 1.25, max(sizes) * 1.25]
+        chart.add_traces(
+            [guide("the card", ends, [card] * 2, GUIDE, "solid"), guide("90%", ends, [MOST_MEMORY * card] * 2)]
+        )
+    if others := [point for point in fitted if not is_featured(view, point[0])]:
+        chart.add_trace(dots(view, "other trials", others, color=COLOURS["search"], opacity=0.7))
+    caption = ""
+    if fitted:
+        caption = f"The most was {most:,.0f} MiB" + (f", {most / card:.0%} of the card's {card:,.0f}." if card else ".")
+    if failed:
+        marks: Points = [(trial, trial.layout.micro_batch, card or 1.15 * most or 1) for trial in failed]
+        chart.add_trace(dots(view, "out of memory", marks, color=OOM, symbol="triangle-up", size=12))
+        least = min(trial.layout.micro_batch for trial in failed)
+        caption += f" A micro-batch of {least} ran out; such trials are drawn at the top."
+    chart.add_traces(featured_dots(view, fitted))
+    return Chart(key, title, caption.strip(), chart)
+
+
+def classes(view: View) -> Chart:
+    key, title = "classes", "AP per class"
+    finished = [trial for trial in view.trials if trial.status == "finished" and trial.ap_per_class]
+    lead = view.best if view.best in finished else max(finished, key=lambda trial: trial.map50 or 0, default=None)
+    if lead is None or not lead.ap_per_class:
+        return Chart(key, title, "No finished trial has an AP per class.")
+    names = view.facts["classes"]
+    scores = sorted((ap[0], index) for index, ap in enumerate(lead.ap_per_class) if ap)
+    order = [index for _, index in scores[:_MOST_CLASSES]]
+    short = [names[i] if len(names[i]) <= _LONGEST_NAME else f"{names[i][: _LONGEST_NAME - 1]}…" for i in order]
+    rows = list(range(len(order)))
+    chart = figure(
+        axis("AP@0.5", range=[0, 1.16], tickvals=[0, 0.25, 0.5, 0.75, 1]),
+        {"tickvals": rows, "ticktext": [f"{as_text(name)} " for name in short], "showgrid": False},
+        barmode="group",
+        bargap=0.3,
+    )
+    chart.update_layout(yaxis_range=[len(order) - 0.5, -0.5])
+    if len(order) > 8:
+        chart.update_layout(height=90 + 30 * len(order))
+    for trial in [lead, *(t for t in finished if t.role == "baseline" and t is not lead)]:
+        values = [ap[0] if (ap := (trial.ap_per_class or [])[index]) else 0 for index in order]
+        chart.add_bar(
+            name=view.label(trial),
+            x=values,
+            y=rows,
+            orientation="h",
+            marker_color=COLOURS[view.part(trial)],
+            text=[f"{value:.3f}" for value in values],
+            textposition="outside",
+            hovertext=[as_text(names[index]) for index in order],
+            hoverinfo="text",
+        )
+    caption = f"From the weakest up: “{names[order[0]]}” has {scores[0][0]:.3f}."
+    if len(order) < len(scores):
+        caption += f" These are the weakest {len(order)} of {len(scores):,}."
+    if absent := len(names) - len(scores):
+        caption += f" Left out for want of a validation box: {absent:,}."
+    return Chart(key, title, caption, chart)

@@ -1,0 +1,116 @@
+"""The charts in which a trial is a line."""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+import plotly.graph_objects as go
+
+from search._diagnosis import Finding
+from search._diagnosis.cards import by_rank, read_cards
+from search._diagnosis.checks import LEAST_UTILIZATION
+from search._report.figures import COLOURS, FAINT, FAULT, SERIES, Chart, axis, figure, guide, hover, is_featured
+from search._report.view import View
+from search._trial import Trial
+
+Line = list[tuple[float, float]]
+_MOST_OTHERS = 40
+_MOST_POINTS = 250
+
+
+def thinned(line: Line) -> Line:
+    """Means of neighbours, where there are more points than a chart has room for."""
+    size = math.ceil(len(line) / _MOST_POINTS) or 1
+    parts = (line[start : start + size] for start in range(0, len(line), size))
+    return [(fmean(x for x, _ in part), float(f"{fmean(y for _, y in part):.5g}")) for part in parts]
+
+
+def loss(view: View) -> Chart:
+    def line(trial: Trial) -> Line:
+        points = view.record.curves(trial.id, "loss")
+        return thinned([(p.images_seen, p.value) for p in points if math.isfinite(p.value) and p.value > 0])
+
+    chart, note = _lines(view, line, axis("Loss", type="log", dtick="D2", tickformat=".3~g"), "lines")
+    if chart is None:
+        return Chart("loss", "Loss", "No trial has reported a loss.")
+    heights = [y for trace in chart.data for y in trace.y]
+    sound = [y for trace in chart.data if trace.legendgroup != "diverged" for y in trace.y] or heights
+    # A loss on its way to infinity would flatten all others.
+    low, high = math.log10(min(heights)) - 0.1, math.log10(min(max(heights), 10 * max(sound))) + 0.1
+    chart.update_yaxes(range=[low, high], dtick="D2" if high - low < 3.5 else math.ceil((high - low) / 8))
+    return Chart("loss", "Loss", f"Against images, so that batches compare fairly.{note}", chart)
+
+
+def accuracy(view: View) -> Chart:
+    def line(trial: Trial) -> Line:
+        return [(evaluation["images_seen"], evaluation["map50"]) for evaluation in trial.evaluations]
+
+    chart, note = _lines(view, line, axis("mAP@0.5", rangemode="tozero"), "lines+markers")
+    if chart is None:
+        return Chart("map", "mAP during training", "No trial has been evaluated.")
+    return Chart(
+        "map", "mAP during training", f"On the validation images. A pruned trial's line ends early.{note}", chart
+    )
+
+
+def _lines(
+    view: View, line_of: Callable[[Trial], Line], y: dict[str, object], mode: str
+) -> tuple[go.Figure | None, str]:
+    others = [trial for trial in view.trials if not is_featured(view, trial) and trial.images_seen]
+    shown = others[:: math.ceil(len(others) / _MOST_OTHERS) or 1]
+    traces, groups = [], set()
+    for trial in [*shown, *sorted(view.featured, key=lambda trial: trial is view.best)]:
+        if not (line := line_of(trial)):
+            continue
+        diverged = trial.status == "diverged"
+        if is_featured(view, trial):
+            name, look = view.label(trial), {"color": COLOURS[view.part(trial)], "width": 2.5}
+        else:
+            name, look = "diverged" if diverged else "other trials", {"color": FAULT if diverged else FAINT, "width": 1}
+        traces.append(
+            go.Scatter(
+                name=name,
+                x=[x for x, _ in line],
+                y=[y for _, y in line],
+                mode=mode if len(line) > 1 else "markers",
+                line=look,
+                marker={"size": 7 if is_featured(view, trial) else 4},
+                legendgroup="diverged" if diverged else name,
+                showlegend=name not in groups,
+                hovertemplate=f"{hover(view, trial)}<br>%{{y:.4~g}} at %{{x:,.0f}} images<extra></extra>",
+            )
+        )
+        groups.add(name)
+    note = f" Of the {len(others):,} other trials, {len(shown)} are drawn." if len(shown) < len(others) else ""
+    return figure(axis("Images seen", rangemode="tozero"), y).add_traces(traces) if traces else None, note
+
+
+def utilization(view: View, findings: Sequence[Finding]) -> Chart:
+    key, title = "utilization", "GPU utilisation over time"
+    if view.device == "cpu":
+        return Chart(key, title, "The ranks were CPU processes, so there is none.")
+    named = [view.record.trial(finding.trials[0]) for finding in findings if finding.is_fault]
+    running = [trial for trial in view.trials if trial.status == "running"][: len(SERIES)]
+    trials = {trial.id: trial for trial in [*filter(None, [view.best]), *view.featured, *named, *running]}
+    chart = figure(axis("Minutes since the trial's first sample", rangemode="tozero"), axis("Busy (%)", range=[0, 104]))
+    choices: dict[str, str] = {}
+    for trial in trials.values():
+        if not (ranks := by_rank(view.record, trial, "utilization_percentage")):
+            continue
+        means = [card.utilization for card in read_cards(view.record, trial) if card.utilization is not None]
+        choices[trial.id] = view.label(trial) + (f": {fmean(means):.0f}% while training" if means else "")
+        times = [point.unix_time for points in ranks.values() for point in points]
+        start, only = min(times), {"meta": trial.id, "visible": len(choices) == 1}
+        for rank, points in ranks.items():
+            x, y = zip(*thinned(sorted(((p.unix_time - start) / 60, p.value) for p in points)), strict=True)
+            look = {"color": SERIES[rank % len(SERIES)], "width": 1.3}
+            template = f"rank {rank}: %{{y:.0f}}%<extra></extra>"
+            minutes = [round(value, 4) for value in x]
+            chart.add_scatter(
+                name=f"rank {rank}", x=minutes, y=y, mode="lines", line=look, hovertemplate=template, **only
+            )
+        ends = [0, (max(times) - start) / 60]
+        chart.add_trace(guide(f"{LEAST_UTILIZATION}%", ends, [LEAST_UTILIZATION] * 2).update(only))
+    if not choices:
+        return Chart(key, title, "NVML gave no samples.")
+    return Chart(key, title, "From NVML. Start-up and evaluations show as dips.", chart, choices)

@@ -1,0 +1,99 @@
+"""What the charts share."""
+
+import html
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import plotly.graph_objects as go
+
+from search._report.view import View
+from search._trial import Trial
+from search._units import configuration
+
+COLOURS = {"best": "#0b8a5c", "baseline": "#28313f", "linear": "#d97706", "search": "#4c7fd1"}
+"""page.css has the same."""
+FAINT, GUIDE, FAULT, OOM = "#b4bdca", "#6b7686", "#d1293d", "#8b3fc9"
+SERIES = ("#2563c9", "#d97706", "#0b8a5c", "#c2367f", "#6d4bd1", "#0e8fa3", "#8a6a2f", "#6b7686")
+_AXIS = {"gridcolor": "#edf0f4", "linecolor": "#c9d0da", "showline": True, "zeroline": False, "automargin": True}
+_MOST_TICKS = 9
+
+
+@dataclass(frozen=True)
+class Chart:
+    key: str
+    title: str
+    caption: str
+    """What it shows in this sweep, or why there is no figure."""
+    figure: go.Figure | None = None
+    choices: dict[str, str] = field(default_factory=dict)
+    """Labels by trial, if one trial is shown at a time. A trace names its trial in `meta`."""
+
+
+def figure(x: dict[str, Any], y: dict[str, Any], **layout: Any) -> go.Figure:
+    common = {
+        "template": {},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#3b4554"},
+        "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
+        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "font": {"size": 11}},
+        "showlegend": True,
+        "hovermode": "closest",
+        "hoverlabel": {"bgcolor": "white", "font": {"color": "#1a212c"}, "align": "left"},
+        "xaxis": _AXIS | x,
+        "yaxis": _AXIS | y,
+    }
+    return go.Figure(layout=common | layout)
+
+
+def axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": title, "standoff": 8, "font": {"size": 12}}, **more}
+
+
+def axis_at(title: str, values: Iterable[int], **more: Any) -> dict[str, Any]:
+    """With ticks at the values that were tried."""
+    ticks = sorted(set(values))
+    return axis(title, tickvals=ticks[:: -(-len(ticks) // _MOST_TICKS)], tickformat="d", **more)
+
+
+def guide(name: str, x: Sequence[float], y: Sequence[float], colour: str = GUIDE, dash: str = "dash") -> go.Scatter:
+    line = {"color": colour, "dash": dash, "width": 1.5}
+    return go.Scatter(name=name, x=x, y=y, mode="lines", line=line, hoverinfo="skip")
+
+
+def dots(view: View, name: str, points: Sequence[tuple[Trial, float, float]], **marker: Any) -> go.Scatter:
+    """A marker per trial, which says on hovering what was tried."""
+    return go.Scatter(
+        name=name,
+        x=[x for _, x, _ in points],
+        y=[y for _, _, y in points],
+        hovertext=[hover(view, trial) for trial, _, _ in points],
+        hoverinfo="text",
+        mode="markers",
+        marker={"size": 10 if len(view.trials) < 100 else 6} | marker,
+        cliponaxis=False,
+    )
+
+
+def featured_dots(view: View, points: Sequence[tuple[Trial, float, float]], **marker: Any) -> list[go.Scatter]:
+    """The controls and the best, with the best on top."""
+    shapes = {"best": ("star", 17), "baseline": ("square", 11), "linear": ("diamond", 12)}
+    traces = []
+    for point in sorted((p for p in points if is_featured(view, p[0])), key=lambda p: p[0] is view.best):
+        part = view.part(point[0])
+        look = {"symbol": shapes[part][0], "size": shapes[part][1], "line": {"color": "white", "width": 1}}
+        traces.append(dots(view, view.label(point[0]), [point], **look | {"color": COLOURS[part]} | marker))
+    return traces
+
+
+def is_featured(view: View, trial: Trial) -> bool:
+    return any(trial is other for other in view.featured)
+
+
+def hover(view: View, trial: Trial) -> str:
+    outcome = f"mAP@0.5 {trial.map50:.3f}" if trial.status == "finished" and trial.map50 is not None else trial.status
+    return f"<b>{view.label(trial)}</b>: {outcome}<br>{configuration(trial)}"
+
+
+def as_text(name: str) -> str:
+    """Plotly reads some tags in a label, and these three entities."""
+    return html.escape(name, quote=False)

@@ -1,0 +1,98 @@
+"""Fills the page's template. All text is escaped there; only our own script and style, and Plotly's, are not."""
+
+import base64
+from datetime import UTC, datetime
+from importlib import resources
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from search._diagnosis import diagnose
+from search._report import comparisons, curves
+from search._report.figures import SERIES
+from search._report.samples import LEAST_SCORE, read_samples
+from search._report.table import columns
+from search._report.verdict import verdict
+from search._report.view import View
+from search._units import some_of
+
+_GOALS = {
+    "time": "the least time",
+    "gpu_hours": "the fewest device-hours",
+    "energy": "the least energy",
+    "cost": "the least cost",
+}
+_COMPARED = ("gpus", "global_batch", "subdivisions", "learning_rate", "map50", "time")
+
+
+def as_html(view: View, table: bytes) -> bytes:
+    findings = diagnose(view.record)
+    charts = [
+        comparisons.accuracy_and_time(view),
+        comparisons.speed_up(view),
+        comparisons.rate_and_batch(view),
+        comparisons.memory(view),
+        curves.loss(view),
+        curves.accuracy(view),
+        curves.utilization(view, findings),
+        comparisons.classes(view),
+    ]
+    every_column = columns(view)
+    environment = Environment(
+        loader=PackageLoader(__package__, "page"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    files = resources.files(__package__) / "page"
+    page = environment.get_template("page.html").render(
+        view=view,
+        verdict=verdict(view),
+        goal=_goal(view),
+        findings=findings,
+        some_of=some_of,
+        charts=charts,
+        figures={chart.key: chart.figure.to_plotly_json() for chart in charts if chart.figure},
+        samples=read_samples(view.folder, len(view.facts["classes"])) if view.finished and view.best else [],
+        least_score=LEAST_SCORE,
+        colours=SERIES,
+        columns=every_column,
+        compared=[every_column[key] for key in dict.fromkeys([*_COMPARED, view.goal.optimize]) if key in every_column],
+        csv=base64.b64encode(table).decode(),
+        provenance=_provenance(view),
+        hardware=sorted({name for trial in view.trials if (name := trial.environment.get("device_name"))}),
+        started=_date(view.facts["started_at"]),
+        written=_date(datetime.now(UTC).timestamp()),
+        style=Markup((files / "page.css").read_text("utf-8")),
+        script=Markup((files / "page.js").read_text("utf-8")),
+        plotly=Markup(get_plotlyjs()),
+    )
+    return page.encode(errors="backslashreplace")
+
+
+def _goal(view: View) -> str:
+    goal = view.goal
+    if goal.optimize == "map":
+        return "The goal is the highest mAP@0.5."
+    return f"The goal is {_GOALS[goal.optimize]}, with mAP@0.5 at most {goal.max_map_drop:g} below the baseline's."
+
+
+def _provenance(view: View) -> dict[str, object]:
+    sweep = view.facts["sweep"]
+    trial = view.best or next((trial for trial in view.trials if trial.environment), None)
+    searched = {f"search.{key}": sweep["search"][key] for key in ("gpus", "global_batch", "subdivisions")}
+    return {
+        **{key: sweep[key] for key in ("cfg", "data", "weights", "seed") if sweep.get(key) is not None},
+        **{key: ", ".join(map(str, values)) for key, values in searched.items()},
+        "search.lr_factor": "{low:g} to {high:g}".format(**sweep["search"]["lr_factor"]),
+        "images per trial": f"{view.trial_images:,} of the recipe's {view.recipe_images:,}",
+        **(trial.environment if trial else {}),
+        **view.facts["versions"],
+        **view.facts["fingerprints"],
+    }
+
+
+def _date(unix_time: float) -> str:
+    return f"{datetime.fromtimestamp(unix_time, UTC):%Y-%m-%d %H:%M} UTC"

@@ -1,0 +1,92 @@
+"""All trials as rows: for the page, and for spreadsheets."""
+
+import csv
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from search._report.view import PREDICTIONS, View
+from search._trial import Trial
+from search._units import COSTS, cost_of, last_line, rounded
+
+_FIELDS = (
+    *("id", "role", "status", "device", "gpus", "global_batch", "subdivisions", "micro_batch"),
+    *("learning_rate", "lr_factor", "seed", "images_seen", "updates", "map50", "map50_95"),
+    *("images_per_s", "network_only_images_per_s", "data_wait_share", "train_s", "peak_memory_mib"),
+    *("card_memory_mib", "power_w", "energy_j", "restarts", "mlflow_run_id"),
+)
+_MOST_CLASS_COLUMNS = 100
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    value: Callable[[Trial], Any]
+    format: Callable[[Any], str] = str
+    is_text: bool = False
+
+    def text(self, trial: Trial) -> str:
+        value = self.value(trial)
+        return "–" if value is None else self.format(value)
+
+
+def columns(view: View) -> dict[str, Column]:
+    """Those that no trial has a value for are left out."""
+
+    def final(trial: Trial, value: float | None) -> float | None:
+        return value if trial.status == "finished" else None
+
+    cost, cost_name = cost_of(view.goal.optimize, view.device)
+    every = {
+        "status": Column("Status", lambda t: t.status, is_text=True),
+        "gpus": Column(view.ranks, lambda t: t.gpus),
+        "global_batch": Column("Global batch", lambda t: t.global_batch),
+        "subdivisions": Column("Subdi\N{SOFT HYPHEN}visions", lambda t: t.subdivisions),
+        "micro_batch": Column("Micro-batch", lambda t: t.layout.micro_batch),
+        "learning_rate": Column("Rate", lambda t: t.learning_rate, "{:.3g}".format),
+        "lr_factor": Column("× linear rule", lambda t: t.lr_factor, "{:.2f}".format),
+        "map50": Column("mAP@0.5", lambda t: final(t, t.map50), "{:.3f}".format),
+        "map50_95": Column("mAP@ 0.5:0.95", lambda t: final(t, t.map50_95), "{:.3f}".format),
+        "time": Column("Predicted time", view.predicted, COSTS["time"]),
+        cost: Column(f"Predicted {cost_name}", lambda t: view.predicted(t, cost), COSTS[cost]),
+        "images_per_s": Column("Images/s", lambda t: t.images_per_s, rounded),
+        "data_wait_share": Column("Data wait", lambda t: t.data_wait_share, "{:.0%}".format),
+        "peak_memory_mib": Column("Peak MiB", lambda t: t.peak_memory_mib, rounded),
+        "images_seen": Column("Images seen", lambda t: t.images_seen, "{:,}".format),
+        "restarts": Column("Restarts", lambda t: t.restarts or None),
+        "reason": Column(
+            "Why it stopped", lambda t: None if t.status == "running" else last_line(t.reason), is_text=True
+        ),
+    }
+    return {key: column for key, column in every.items() if any(column.value(t) is not None for t in view.trials)}
+
+
+def as_csv(view: View) -> bytes:
+    """With the names and the unrounded numbers of result.json. What was not measured is empty."""
+    classes = view.facts["classes"] if len(view.facts["classes"]) <= _MOST_CLASS_COLUMNS else []
+    text = io.StringIO()
+    # Quoted text also stays in one cell where a spreadsheet splits at semicolons.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([*_FIELDS, *PREDICTIONS.values(), "best", "sweep", "reason", *(f"ap50 {c}" for c in classes)])
+    for trial in view.trials:
+        fields = vars(trial) | {"micro_batch": trial.layout.micro_batch}
+        scores = (trial.ap_per_class or [None] * len(classes))[: len(classes)]
+        row = [
+            *(fields[name] for name in _FIELDS),
+            *map(view.predictions.get(trial.id, {}).get, PREDICTIONS),
+            int(view.finished and trial is view.best),
+            view.name,
+            last_line(trial.reason),
+            *(score and score[0] for score in scores),
+        ]
+        writer.writerow(map(as_cell, row))
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def as_cell(value: Any) -> Any:
+    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    if isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS)):
+        return f"'{value}"
+    return value

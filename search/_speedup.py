@@ -1,0 +1,45 @@
+"""How much faster a layout ran than its like on the fewest ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from search._trial import Trial
+from trainers._contract import Layout
+
+_EFFICIENCY_AT_FOUR = 3.5 / 4
+
+
+@dataclass(frozen=True)
+class Speedup:
+    reference: Layout
+    factor: float
+
+
+def expected_speedup(times: float) -> float:
+    """What `times` as many GPUs should give: 1.75 for two, 3.5 for four and 6.5 for eight."""
+    return times * _EFFICIENCY_AT_FOUR ** max(1, math.log(times, 4)) if times > 1 else times
+
+
+def speedups(trials: Sequence[Trial], *, same_global_batch: bool = False) -> dict[Layout, Speedup]:
+    """Against the layout with the same subdivisions and batch per rank, or else the same global batch.
+
+    The trials of a layout pool their speeds, as they do in the ranking.
+    """
+    timed: dict[Layout, list[float]] = defaultdict(list)
+    for trial in trials:
+        if trial.status in ("finished", "pruned") and trial.images_per_s:
+            timed[trial.layout].append(trial.images_per_s)
+    fewest = min((layout.gpus for layout in timed), default=1)
+
+    def family(layout: Layout) -> tuple[int, int]:
+        return layout.global_batch if same_global_batch else layout.micro_batch, layout.subdivisions
+
+    references = {family(layout): layout for layout in timed if layout.gpus == fewest}
+    return {
+        layout: Speedup(reference, median(timed[layout]) / median(timed[reference]))
+        for layout in sorted(timed)
+        if layout.gpus > fewest and (reference := references.get(family(layout)))
+    }

@@ -1,0 +1,19 @@
+"""Shows a sweep's progress and result: a live table on a terminal, and plain lines in a pipe."""
+
+from search._terminal.lines import say, warn
+from search._terminal.outlook import best_line, progress_line
+from search._terminal.progress import ProgressDisplay
+from search._terminal.summary import result_table, show_findings, show_plan
+from search._terminal.table import show_trials
+
+__all__ = [
+    "ProgressDisplay",
+    "best_line",
+    "progress_line",
+    "result_table",
+    "say",
+    "show_findings",
+    "show_plan",
+    "show_trials",
+    "warn",
+]

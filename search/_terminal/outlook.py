@@ -1,0 +1,29 @@
+"""A line each on how far a sweep has come and on who leads. Both read every trial."""
+
+from collections.abc import Sequence
+
+from search._policy.ranking import Ranking, objective
+from search._sweep_file import Goal
+from search._time_left import has_ended
+from search._trial import Trial
+from search._units import cost_of, rough_duration
+
+
+def progress_line(trials: Sequence[Trial], budget_trials: int, seconds_left: float | None) -> str:
+    text = f"{sum(map(has_ended, trials)):,} of {max(budget_trials, len(trials)):,} trials ended"
+    return f"{text}, a predicted {rough_duration(seconds_left)} left" if seconds_left else text
+
+
+def best_line(trials: Sequence[Trial], ranking: Ranking, goal: Goal) -> str | None:
+    best, standard = ranking.best, ranking.standard
+    if best is None or standard is None:
+        return None
+    text = f"best so far {best.id}, mAP@0.5 {best.map50:.3f}"
+    if best.role == "baseline":
+        return f"{text}, the baseline"
+    if any(trial.role == "baseline" and not has_ended(trial) for trial in trials):
+        return f"{text}, with the baseline still to finish"
+    ours, theirs = (objective(trial, ranking.projections, goal) for trial in (best, standard))
+    if goal.optimize == "map" or standard.role != "baseline" or not ours or not theirs:
+        return text
+    return f"{text}, a predicted {ours / theirs:.0%} of the baseline's {cost_of(goal.optimize, best.device)[1]}"

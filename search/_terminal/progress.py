@@ -1,0 +1,117 @@
+"""Follows a running sweep."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from search._plan import Plan
+from search._policy.ranking import rank
+from search._record import Record
+from search._terminal.lines import say
+from search._terminal.outlook import best_line, progress_line
+from search._terminal.table import share_done, trial_table
+from search._time_left import has_ended, time_left
+from search._trial import Trial
+from search._units import configuration, last_line, rounded
+
+# The outlook reads all trials, so a large sweep renews it less often: its share of the time stays the same.
+_OUTLOOK_S_PER_TRIAL = 0.002
+# In a pipe, how long after the last outlook an evaluation is followed by another.
+_QUIET_S = 60
+_OTHER_ROWS = 9
+
+
+class ProgressDisplay:
+    """The record may hold trials of an earlier run."""
+
+    def __init__(self, plan: Plan, record: Record) -> None:
+        self._plan, self._record = plan, record
+        self._console = Console()
+        self._heard = {trial.id: trial for trial in record.trials}
+        self._changed = record.watch()
+        self._running: dict[str, Trial] = {}
+        self._progress = ""
+        self._best: str | None = None
+        self._outlook_at, self._outlook_s = -math.inf, 0.0
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if not self._console.is_interactive:
+            self._outlook_at = time.monotonic() - _QUIET_S / 2
+            yield
+            return
+        with Live(
+            console=self._console,
+            get_renderable=self._frame,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stderr=sys.stderr.isatty(),
+        ):
+            yield
+
+    def notify(self, trial: Trial) -> None:
+        """Of a trial that starts, goes on, restarts, is evaluated or ends."""
+        line = self._event(trial, self._heard.get(trial.id))
+        self._heard[trial.id] = trial
+        if line:
+            say(f"{trial.id} {trial.role:8} {line}")
+        due = has_ended(trial) or (trial.evaluations and time.monotonic() - self._outlook_at >= _QUIET_S)
+        if not self._console.is_interactive and due and self._renew_outlook():
+            say("; ".join(filter(None, [self._progress, self._best])))
+
+    def _event(self, trial: Trial, before: Trial | None) -> str | None:
+        """None for what the live table shows."""
+        live, why = self._console.is_interactive, last_line(trial.reason)
+        if trial.status != "running":
+            line = ": ".join(filter(None, [trial.status, why or _measured(trial)]))
+            return f"({configuration(trial)}) {line}" if live else line
+        if before and before.status == "interrupted":
+            return f"resumed: {configuration(trial)}"
+        if before and trial.restarts > before.restarts:
+            return f"restarted: {why}" if why else "restarted"
+        if live:
+            return None
+        if trial.evaluations:
+            return f"{share_done(trial, self._plan.schedule.images):.0%}: {_measured(trial)}"
+        return f"started: {configuration(trial)}"
+
+    def _renew_outlook(self) -> bool:
+        """False if the last one is recent enough."""
+        if time.monotonic() - self._outlook_at < self._outlook_s:
+            return False
+        plan, sweep, trials = self._plan, self._plan.sweep, self._record.trials
+        left = time_left(trials, plan.schedule.images, sweep.budget, plan.capacity, sweep.max_concurrent)
+        self._progress = progress_line(trials, sweep.budget.trials, left)
+        self._best = best_line(trials, rank(trials, plan.workload, sweep.goal), sweep.goal)
+        self._outlook_at, self._outlook_s = time.monotonic(), _OUTLOOK_S_PER_TRIAL * len(trials)
+        return True
+
+    def _frame(self) -> Group:
+        while self._changed:
+            trial = self._record.trial(self._changed.pop())
+            if trial.status == "running":
+                self._running[trial.id] = trial
+            else:
+                self._running.pop(trial.id, None)
+        self._renew_outlook()
+        running = sorted(self._running.values(), key=lambda trial: (len(trial.id), trial.id))
+        shown = running[: max(1, self._console.height - _OTHER_ROWS)]
+        best = self._best or "best so far: none yet"
+        return Group(
+            Text(),
+            *([trial_table(shown, self._plan.schedule.images, self._console)] if shown else []),
+            *([Text(f"and {len(running) - len(shown)} more")] if len(shown) < len(running) else []),
+            Text(self._progress, "bold"),
+            Text(best[0].upper() + best[1:], "green" if self._best else "dim"),
+        )
+
+
+def _measured(trial: Trial) -> str:
+    accuracy = [] if trial.map50 is None else [f"mAP@0.5 {trial.map50:.3f}"]
+    return ", ".join(accuracy + ([f"{rounded(trial.images_per_s)} images/s"] if trial.images_per_s else []))

@@ -1,0 +1,63 @@
+"""What is said before a sweep and after it."""
+
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from search._diagnosis import Finding
+from search._hardware import count_ranks
+from search._plan import Plan
+from search._policy.ranking import Ranking
+from search._terminal.lines import say
+from search._trial import Trial
+from search._units import COSTS, cost_of, rounded, some_of
+
+_WIDEST = 100
+
+
+def show_plan(plan: Plan) -> None:
+    dataset = plan.inputs.project.dataset
+    say(
+        f"Sweep {plan.sweep.name}: up to {plan.sweep.budget.trials} trials of {plan.schedule.images:,} images "
+        f"over {len(plan.space.layouts)} layouts, on {count_ranks(plan.capacity, plan.hardware.device)}"
+    )
+    say(f"{len(dataset.train):,} training and {len(dataset.val):,} validation images, {len(dataset.classes)} classes")
+
+
+def result_table(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
+    """The controls and the winner, within 80 columns, with the goal's prediction last."""
+    on_gpus = plan.hardware.device == "cuda"
+    goal, measure = cost_of(plan.sweep.goal.optimize, plan.hardware.device)
+    rows = [
+        ["", "", "" if on_gpus else "CPU", "global", "", "", "", "images", "peak", "predicted"],
+        ["", "trial", "GPUs" if on_gpus else "ranks", "batch", "subdiv", "rate", "mAP@0.5", "/s", "MiB", measure],
+    ]
+    shown = [(trial.role, trial) for trial in trials if trial.role != "search"]
+    for label, trial in [*shown, *([("best", ranking.best)] if ranking.best else [])]:
+        finished = trial.status == "finished"
+        predicted = getattr(ranking.projections.get(trial.layout), goal, None) if finished else None
+        rows.append(
+            [
+                *map(str, (label, trial.id, trial.gpus, trial.global_batch, trial.subdivisions)),
+                f"{trial.learning_rate:.3g}",
+                f"{trial.map50:.3f}" if finished else trial.status,
+                rounded(trial.images_per_s),
+                rounded(trial.peak_memory_mib),
+                "-" if predicted is None else COSTS[goal](predicted),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(" ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+
+
+def show_findings(findings: Sequence[Finding]) -> None:
+    """Says nothing if there are none."""
+    width = max(40, min(_WIDEST, shutil.get_terminal_size((_WIDEST, 0)).columns))
+    lines = []
+    for finding in findings:
+        heading = f"{finding.title} ({some_of(finding.trials)})" if finding.is_fault else finding.title
+        lines += textwrap.wrap(heading, width, initial_indent="- ", subsequent_indent="  ")
+        for text in (finding.evidence, f"Remedy: {finding.remedy}" if finding.is_fault else finding.remedy):
+            lines += textwrap.wrap(text, width, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
+    if lines:
+        say("\n".join(["\nDiagnosis", *lines]))

@@ -1,0 +1,64 @@
+"""Writes numbers and trials for people, the same way in the terminal and in the report."""
+
+from collections.abc import Callable, Sequence
+
+from search._hardware import count_ranks
+from search._trial import Trial
+from trainers._contract import Device
+
+_MOST_NAMES = 5
+_LONGEST_LINE = 300
+
+
+def rounded(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{0 if value >= 100 else 1}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 600:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def rough_duration(seconds: float) -> str:
+    """With no more digits than a prediction deserves."""
+    if seconds < 87.5:
+        return f"{max(5, 5 * round(seconds / 5))} s"
+    if seconds < 5400:
+        return f"{max(2, round(seconds / 60))} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.1f} days"
+
+
+COSTS: dict[str, Callable[[float], str]] = {
+    "time": duration,
+    "gpu_hours": lambda hours: duration(3600 * hours),
+    "energy": lambda joules: f"{rounded(joules / 3600)} Wh",
+    "cost": lambda cost: f"{cost:,.2f}",
+}
+"""By the names that `goal.optimize` takes."""
+
+
+def cost_of(optimize: str, device: Device) -> tuple[str, str]:
+    """The key of `COSTS` that goes with a goal, and its name."""
+    key = "time" if optimize == "map" else optimize
+    return key, {"gpu_hours": "GPU time" if device == "cuda" else "rank time"}.get(key, key)
+
+
+def configuration(trial: Trial) -> str:
+    return (
+        f"{count_ranks(trial.gpus, trial.device)}, batch {trial.global_batch}, "
+        f"subdivisions {trial.subdivisions}, rate {trial.learning_rate:.3g}"
+    )
+
+
+def last_line(reason: str | None) -> str | None:
+    """Of a traceback, the error."""
+    lines = (reason or "").strip().splitlines()
+    return lines[-1][:_LONGEST_LINE] if lines else None
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    if len(names) <= _MOST_NAMES + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:_MOST_NAMES])} and {len(names) - _MOST_NAMES:,} more"

@@ -1,0 +1,123 @@
+"""Sweeps on GPUs that do not exist: every number is made up, but has the size and shape of a real one."""
+
+import math
+import random
+from contextlib import closing
+from dataclasses import replace
+
+from search._mlflow.location import Store
+from search._provenance import first_facts
+from search._record import Point, Record
+from search._results import Results
+from search._trial import Trial
+
+CARD_MIB = 24_000
+_STARTED_AT = 1_790_000_000
+_GPU_SERIES = {
+    "memory_usage_megabytes": 12_000,
+    "power_usage_watts": 280,
+    "energy_joules": 1000,
+    "sm_clock_mhz": 1900,
+    "temperature_celsius": 70,
+    "throttled": 0,
+}
+
+
+def store_sweep(folder, plan, trials, status="finished"):
+    """Leaves in `folder` what a sweep with these pairs of a trial and its points would."""
+    folder.mkdir(exist_ok=True)
+    with closing(Record.create(folder, first_facts(plan, Store("sqlite:////x.db"), "1"), trials)) as record:
+        results = Results(plan, record, folder)
+        if status == "finished":
+            if best := results.ranking().best:
+                results.keep_weights(best.id, b"")
+            results.conclude()
+        else:
+            record.set_facts(status=status)
+            results.write()
+    return folder
+
+
+def emulated_trials(plan, count, samples=40, reports=50):
+    """The controls and random others, each with its points. A whole trial has `samples` readings of each card."""
+    rng = random.Random(0)
+    for number in range(count):
+        if number < len(plan.controls):
+            role, layout, factor = plan.controls[number][0], plan.controls[number][1].layout, 1.0
+        else:
+            role, layout, factor = "search", rng.choice(plan.space.layouts), 2 ** rng.uniform(-2, 1)
+        trial = _trial(plan, f"t{number:03}", role, layout, factor, rng)
+        yield trial, _points(plan, trial, samples, reports, rng)
+
+
+def _trial(plan, name, role, layout, factor, rng):
+    usual, images = plan.baseline.layout, plan.schedule.images
+    rate = plan.baseline.learning_rate * layout.global_batch / usual.global_batch * factor
+    growth = math.log2(layout.global_batch / usual.global_batch)
+    trial = Trial(
+        id=name,
+        role=role,
+        device="cuda",
+        **vars(layout),
+        learning_rate=rate,
+        lr_factor=factor,
+        seed=0,
+        card_memory_mib=CARD_MIB,
+        environment={"device_name": "emulated GPU"},
+        started_at=_STARTED_AT + 60 * int(name[1:]),
+    )
+    memory = 9000 + 5000 * math.sqrt(layout.micro_batch / usual.micro_batch)
+    if memory > CARD_MIB:
+        return replace(trial, status="oom", reason="CUDA out of memory", ended_at=trial.started_at + 5)
+    final = max(0.1, 0.87 - 0.002 * growth**2 - 0.02 * (math.log2(factor) + 0.25 * growth) ** 2 + rng.gauss(0, 0.003))
+    status, share, reason = "finished", 1, None
+    if role == "search" and rate > 11 * plan.baseline.learning_rate:
+        status, share, reason = "diverged", 0.2, "the loss or the weights became NaN or infinite"
+    elif role == "search" and final < 0.8:
+        status, share, reason = "pruned", 0.5, "it lagged behind the better half of its batch"
+    sync = 0.025 * math.log2(layout.gpus)
+    speed = 40 * layout.gpus * (1 - sync) * layout.micro_batch / (layout.micro_batch + 2) * rng.gauss(1, 0.003)
+    scores = [(quarter, final * (1 - (1 - quarter / 4) ** 2)) for quarter in range(1, int(4 * share) + 1)]
+    evaluations = [{"images_seen": images * q // 4, "map50": s, "map50_95": 0.6 * s, "eval_s": 3} for q, s in scores]
+    map50, classes = scores[-1][1] if scores else None, len(plan.inputs.project.dataset.classes)
+    seen = int(images * share)
+    return replace(
+        trial,
+        status=status,
+        reason=reason,
+        images_seen=seen,
+        updates=seen // layout.global_batch,
+        map50=map50,
+        map50_95=map50 and 0.6 * map50,
+        ap_per_class=map50 and [[map50 + 0.2 * ((k + 0.5) / classes - 0.5), 0.6 * map50] for k in range(classes)],
+        evaluations=evaluations,
+        images_per_s=speed,
+        network_only_images_per_s=speed / (0.92 - sync) if status == "finished" else None,
+        data_wait_share=0.01,
+        sync_share_by_rank=[sync] * layout.gpus if sync else None,
+        train_s=seen / speed,
+        peak_memory_mib=memory,
+        power_w=280 * layout.gpus,
+        energy_j=280 * layout.gpus * seen / speed,
+        ended_at=trial.started_at + seen / speed + 3 * len(evaluations) + 10,
+    )
+
+
+def _points(plan, trial, samples, reports, rng):
+    def moments(count):
+        for step in range(1, count * trial.images_seen // plan.schedule.images + 1):
+            images = step * plan.schedule.images // count
+            yield images, trial.started_at + images / trial.images_per_s
+
+    for images, time in moments(reports):
+        progress = images / plan.schedule.images
+        loss = (2 - (trial.map50 or 0)) * (0.5 + 40 / (1 + 60 * progress) ** 1.2) * rng.gauss(1, 0.03)
+        if trial.status == "diverged":
+            loss *= 10 ** (8 * (images / trial.images_seen) ** 6)
+        yield Point(trial.id, "loss", images, loss, time)
+        for key in ("learning_rate", "images_per_s", "data_wait_share", "peak_memory_mib", "power_w", "energy_j"):
+            yield Point(trial.id, key, images, getattr(trial, key), time)
+    for images, time in moments(samples):
+        for rank in range(trial.gpus):
+            for name, value in (_GPU_SERIES | {"utilization_percentage": rng.randint(92, 99)}).items():
+                yield Point(trial.id, f"system/gpu_{rank}_{name}", images, value, time)
