@@ -1,0 +1,84 @@
+"""`yolosweep check`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from search._hardware import Hardware, Node, count_ranks
+from search._inputs import Inputs, read_inputs
+from search._plan import Plan, make_plan
+from search._terminal import say, warn
+from trainers._darknet.layers import Convolution
+from trainers._data.dataset import Dataset
+
+_MOST_CLASSES_SHOWN = 20
+
+
+def main(sweep_file: Path, as_json: bool) -> None:
+    inputs = read_inputs(sweep_file)
+    plan = make_plan(inputs, _ample_hardware(inputs))
+    if as_json:
+        say(json.dumps(_document(plan), indent=2))
+        return
+    for warning in plan.warnings:
+        warn(warning)
+    for line in (*_understood(plan), "", *_boxes_by_class(inputs.project.dataset), ""):
+        say(line)
+    count = len(plan.warnings)
+    doubts = f", with {count} warning{'s' * (count > 1)}" if count else ""
+    say(f"The input can be used{doubts}. The hardware was not looked at: `yolosweep doctor` does that.")
+
+
+def _ample_hardware(inputs: Inputs) -> Hardware:
+    """Just enough for all that the file asks, so that a plan's remarks are about the file alone."""
+    sweep = inputs.sweep
+    gpus = max((sweep.recipe.gpus, *(sweep.search.gpus or ())))
+    return Hardware((Node(gpus * (sweep.cpus_per_gpu or 1), gpus),))
+
+
+def _document(plan: Plan) -> dict[str, Any]:
+    dataset, layout = plan.inputs.project.dataset, plan.baseline.layout
+    splits = {"train": dataset.train, "val": dataset.val}
+    return {
+        "baseline": {
+            "gpus": layout.gpus,
+            "global_batch": layout.global_batch,
+            "subdivisions": layout.subdivisions,
+            "learning_rate": plan.baseline.learning_rate,
+            "images": plan.inputs.project.recipe.schedule.images,
+        },
+        "dataset": {
+            "classes": list(dataset.classes),
+            **{name: {"images": len(split), "boxes": len(split.boxes)} for name, split in splits.items()},
+        },
+        "warnings": list(plan.warnings),
+    }
+
+
+def _understood(plan: Plan) -> Iterator[str]:
+    project, layout = plan.inputs.project, plan.baseline.layout
+    architecture, weights = project.architecture, project.weights
+    channels, height, width = architecture.input
+    convolutions = sum(isinstance(layer, Convolution) for layer in architecture.layers)
+    yield f"Sweep     {plan.sweep.name}: up to {plan.sweep.budget.trials} trials of {plan.schedule.images:,} images"
+    yield (
+        f"Baseline  {count_ranks(layout.gpus, 'cuda')}, global batch {layout.global_batch}, subdivisions "
+        f"{layout.subdivisions}, rate {plan.baseline.learning_rate:g}, {project.recipe.schedule.images:,} images"
+    )
+    yield f"Network   {len(architecture.layers)} layers, input {width}×{height}×{channels}"
+    yield "Weights   " + (f"for {len(weights.layers)} of {convolutions} convolutions" if weights else "random")
+
+
+def _boxes_by_class(dataset: Dataset) -> Iterator[str]:
+    splits = (dataset.train, dataset.val)
+    counts = [np.bincount(split.boxes[:, 0].astype(int), minlength=len(dataset.classes)) for split in splits]
+    rows: list[tuple[Any, ...]] = [("images", *map(len, splits)), ("boxes", *(len(split.boxes) for split in splits))]
+    rows += [(f"  {name}", *row) for name, *row in zip(dataset.classes[:_MOST_CLASSES_SHOWN], *counts, strict=False)]
+    width = max(len(row[0]) for row in rows)
+    yield f"{'':{width}} {'training':>10} {'validation':>10}"
+    yield from (f"{name:{width}} {train:10,} {val:10,}" for name, train, val in rows)
+    if (more := len(dataset.classes) - _MOST_CLASSES_SHOWN) > 0:
+        yield f"  and {more:,} more"

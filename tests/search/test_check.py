@@ -1,0 +1,67 @@
+"""`yolosweep check`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from search._cli import main
+from tests.search.commands import write_sweep
+from tests.support import ROOT, demo_text
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def checked(capsys, path="sweep.yaml"):
+    assert main(["check", str(path), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_the_document_says_what_was_understood(tmp_path, capsys, demo_data):
+    write_sweep(tmp_path, "recipe: {gpus: 2}\nbudget: {images: 3200}")
+    boxes = {
+        split: sum(len(path.read_text().splitlines()) for path in demo_data.parent.glob(f"{split}/*.txt"))
+        for split in ("train", "val")
+    }
+    assert checked(capsys) == {
+        "baseline": {"gpus": 2, "global_batch": 32, "subdivisions": 2, "learning_rate": 0.008, "images": 12800},
+        "dataset": {
+            "classes": ["disc", "square", "triangle"],
+            "train": {"images": 600, "boxes": boxes["train"]},
+            "val": {"images": 150, "boxes": boxes["val"]},
+        },
+        "warnings": [],
+    }
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["net.cfg", "sweep.yaml"]
+
+
+def test_the_plan_is_judged_without_this_machine(tmp_path, capsys):
+    text = "search: {gpus: [1, 3, 64], global_batch: [64]}\ngoal: {optimize: energy}\ndevices: [7]\ncpus_per_gpu: 99"
+    write_sweep(tmp_path, text, demo_text(burn_in=900))
+    assert main(["check", "sweep.yaml"]) == 0
+    out, err = capsys.readouterr()
+    warmup, left_out = err.splitlines()
+    assert warmup.startswith("warning: net.cfg:15: burn_in=900")
+    assert left_out.startswith("warning: sweep.yaml:3: gpus 3 gives no layout")
+    assert "1 GPU, global batch 16, subdivisions 2, rate 0.004, 12,800 images" in out
+    assert "with 2 warnings" in out
+
+
+def test_a_plan_that_no_machine_could_run_exits_2(tmp_path, capsys):
+    write_sweep(tmp_path, "search: {global_batch: [7], subdivisions: [2]}")
+    assert main(["check", "sweep.yaml", "--json"]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err[:20]) == ("", "error: sweep.yaml:3:")
+
+
+def test_no_framework_is_imported():
+    script = (
+        "import sys, search._cli\n"
+        "assert search._cli.main(['check', 'sweep.yaml']) == 0\n"
+        "assert not {'torch', 'ray', 'mlflow', 'optuna', 'pandas'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
