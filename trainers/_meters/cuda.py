@@ -10,5 +10,7 @@ def card_uuid(device: torch.device | int) -> str:
 
 def visible_cards() -> dict[str, str]:
     """Each card's model by its UUID. Takes no memory on any of them."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return {card_uuid(index): torch.cuda.get_device_name(index) for index in range(count)}
+    if not torch.cuda.is_available():
+        return {}
+    torch.cuda.init()  # Until then, the count is PyTorch's guess from NVML and CUDA_VISIBLE_DEVICES.
+    return {card_uuid(index): torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}

@@ -1,0 +1,150 @@
+"""Judges the driver, PyTorch and the chosen devices, for `doctor`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from search import _machine as machine
+from search._hardware import count_ranks
+from trainers._errors import InputError
+from trainers._meters.inventory import Card, Inventory, read_inventory
+from trainers._probe.children import PRECISIONS, Outcome, probe_listing, probe_ranks
+from trainers._yaml import YamlFile
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+
+_REINSTALL = "Install a build of PyTorch for CUDA {} or older, as pytorch.org/get-started says"
+_NCCL_HINT = "Run again with NCCL_P2P_DISABLE=1, which avoids faulty transfers between cards, and check /dev/shm's size"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+
+
+@dataclass
+class Checkup:
+    inventory: Inventory
+    checks: list[Check]
+    visible: dict[str, str] = field(default_factory=dict)
+    """Each card's model by its UUID, as CUDA lists them."""
+    chosen: list[str] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if check.status == "failed"]
+
+
+def examine(devices: Sequence[int] | None, file: YamlFile | None) -> Checkup:
+    """Computes on the cards that a sweep with these `devices` would use, and on no other."""
+    machine.number_cards_as_nvidia_smi()
+    inventory = read_inventory()
+    checkup = Checkup(inventory, list(_driver(inventory)))
+    checks, listing = checkup.checks, probe_listing()
+    if listing.error:
+        checks.append(Check("pytorch", "failed", f"PyTorch cannot list the devices: {listing.error}"))
+        return checkup
+    checks += [Check("pytorch", "ok", listing.value["torch"]), _cuda(inventory, listing.value)]
+    checkup.visible = listing.value["cards"] if inventory.cards else {}
+    checkup.chosen = list(checkup.visible)
+    if devices is not None and file:
+        try:
+            checkup.chosen = machine.named_cards(devices, [c.uuid for c in inventory.cards], checkup.visible, file)
+        except InputError as error:
+            checkup.chosen = []
+            checks.append(Check("devices", "failed", str(error)))
+            return checkup
+    by_uuid = {card.uuid: card for card in inventory.cards}
+    labels = [f"GPU {by_uuid[uuid].id}" if uuid in by_uuid else uuid for uuid in checkup.chosen]
+    checks += _choice(checkup, labels, in_sweep=file is not None)
+    checks += _computation(probe_ranks(checkup.chosen), labels)
+    return checkup
+
+
+def _driver(inventory: Inventory) -> Iterator[Check]:
+    if inventory.driver:
+        yield Check("driver", "ok", f"{inventory.driver}, for CUDA up to {inventory.cuda}")
+    elif inventory.error:
+        remedy = "Check it with nvidia-smi. After an update of the driver, restart the machine"
+        yield Check("driver", "failed", f"NVIDIA's driver does not answer: {inventory.error}. {remedy}")
+    elif inventory.cards_on_bus:
+        cause = f"there is no NVIDIA driver, though the PCI bus has {count_ranks(inventory.cards_on_bus, 'cuda')}"
+        yield Check("driver", "warning", f"{cause}. Install it, or start this container with --gpus all")
+    else:
+        yield Check("driver", "skipped", "there is no NVIDIA driver, and no card that needs one")
+    for card in inventory.cards:
+        if card.error:
+            yield Check("driver", "failed", f"GPU {card.id} does not answer: {card.error}. Check it with nvidia-smi")
+
+
+def _cuda(inventory: Inventory, listing: Mapping[str, Any]) -> Check:
+    built, seen = listing["cuda"], len(listing["cards"])
+    build = f"PyTorch is built for CUDA {built}" if built else "PyTorch is a CPU-only build"
+    if not inventory.cards and seen:
+        return Check(
+            "cuda", "failed", f"{build} and sees {count_ranks(seen, 'cuda')}, but trials need NVML to list them"
+        )
+    if not inventory.cards:
+        return Check("cuda", "skipped", f"{build}, and there is no GPU")
+    if seen:
+        return Check("cuda", "ok", f"{build}, and sees {seen} of {count_ranks(len(inventory.cards), 'cuda')}")
+    if not built:
+        cause = f"{build}, so it cannot use this machine's {count_ranks(len(inventory.cards), 'cuda')}"
+        return Check("cuda", "failed", f"{cause}. {_REINSTALL.format(inventory.cuda)}")
+    if machine.cards_are_hidden():
+        return Check("cuda", "warning", "CUDA_VISIBLE_DEVICES hides every GPU. Unset it to use them")
+    # A driver runs every later release of the same major version.
+    if int(built.partition(".")[0]) > int(str(inventory.cuda).partition(".")[0]):
+        cause = f"{build}, but the driver runs only up to {inventory.cuda}"
+        return Check("cuda", "failed", f"{cause}. {_REINSTALL.format(inventory.cuda)}, or update the driver")
+    cause = machine.visibility_doubt(0) or listing["complaint"] or "Check that /dev/nvidia* can be read and written"
+    return Check("cuda", "failed", f"{build}, but sees no GPU. {cause}")
+
+
+def _choice(checkup: Checkup, labels: Sequence[str], in_sweep: bool) -> Iterator[Check]:
+    if mixed := machine.mixed_models(checkup.chosen, checkup.visible):
+        remedy = "Choose cards of one model with 'devices' in the sweep file"
+        yield Check("devices", "failed" if in_sweep else "warning", f"{mixed}. {remedy}")
+    else:
+        yield Check("devices", "ok", f"trials run on {', '.join(labels) or 'the CPU'}")
+    if checkup.visible and (doubt := machine.visibility_doubt(len(checkup.visible))):
+        yield Check("devices", "warning", doubt)
+    busy: list[Card] = [card for card in checkup.inventory.cards if card.uuid in checkup.chosen and card.processes]
+    for card in busy:
+        remedy = "Wait for them, or leave it out with 'devices'"
+        yield Check("devices", "warning", f"other processes on GPU {card.id} would distort timings. {remedy}")
+
+
+def _computation(ranks: Sequence[Mapping[str, Outcome]], gpus: Sequence[str]) -> Iterator[Check]:
+    labels = gpus or [f"CPU rank {rank}" for rank in range(len(ranks))]
+    for step in ("cudnn", "nccl", *PRECISIONS, "all_reduce"):
+        outcomes = {label: rank[step] for label, rank in zip(labels, ranks, strict=True) if step in rank}
+        passed = {label: outcome.value for label, outcome in outcomes.items() if outcome.value is not None}
+        failed: dict[str, list[str]] = {}
+        for label, outcome in outcomes.items():
+            if outcome.error:
+                failed.setdefault(outcome.error, []).append(label)
+        # What a sweep on the CPU does not use is no failure there, unless it ended a rank.
+        optional = not gpus and step not in ("fp32", "all_reduce") and all("nccl" in rank for rank in ranks)
+        for error, where in failed.items():
+            hint = f". {_NCCL_HINT}" if step == "all_reduce" and gpus[1:] and _only_failure(ranks, step) else ""
+            yield Check(step, "skipped" if optional else "failed", f"{', '.join(where)}: {error}{hint}")
+        if lacking := [label for label, outcome in outcomes.items() if outcome == Outcome()]:
+            yield Check(step, "skipped", f"not in the hardware of {', '.join(lacking)}; precision: auto avoids it")
+        if passed and step in PRECISIONS:
+            detail = f"a convolution and its gradient are within {max(passed.values()):.0e} on {', '.join(passed)}"
+            yield Check(step, "ok", detail)
+        elif passed and not failed:
+            value = next(iter(passed.values()))
+            if step == "all_reduce":
+                yield Check(step, "ok", f"exact over {value} on {', '.join(passed)}")
+            else:
+                yield Check(step, "ok", value) if gpus else Check(step, "skipped", f"{value}, not used on the CPU")
+        elif not outcomes:
+            yield Check(step, "skipped", "not reached")
+
+
+def _only_failure(ranks: Sequence[Mapping[str, Outcome]], step: str) -> bool:
+    return not any(outcome.error for rank in ranks for other, outcome in rank.items() if other != step)

@@ -1,0 +1,1 @@
+"""Tries PyTorch and the devices in child processes, so that a crash or a hang is only a finding."""
