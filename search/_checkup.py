@@ -1,13 +1,16 @@
 """Judges the driver, PyTorch and the chosen devices, for `doctor`."""
 
+import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from search import _machine as machine
 from search._hardware import count_ranks
 from trainers._errors import InputError
-from trainers._meters.inventory import Card, Inventory, read_inventory
+from trainers._meters.inventory import Inventory, read_inventory
 from trainers._probe.children import PRECISIONS, Outcome, probe_listing, probe_ranks
 from trainers._yaml import YamlFile
 
@@ -15,6 +18,7 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 
 _REINSTALL = "Install a build of PyTorch for CUDA {} or older, as pytorch.org/get-started says"
 _NCCL_HINT = "Run again with NCCL_P2P_DISABLE=1, which avoids faulty transfers between cards, and check /dev/shm's size"
+_DOCKER_SHM_MIB = 64
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ def examine(devices: Sequence[int] | None, file: YamlFile | None) -> Checkup:
     """Computes on the cards that a sweep with these `devices` would use, and on no other."""
     machine.number_cards_as_nvidia_smi()
     inventory = read_inventory()
-    checkup = Checkup(inventory, list(_driver(inventory)))
+    narrowed = devices is not None or "CUDA_VISIBLE_DEVICES" in os.environ
+    checkup = Checkup(inventory, list(_driver(inventory, narrowed)))
     checks, listing = checkup.checks, probe_listing()
     if listing.error:
         checks.append(Check("pytorch", "failed", f"PyTorch cannot list the devices: {listing.error}"))
@@ -59,11 +64,14 @@ def examine(devices: Sequence[int] | None, file: YamlFile | None) -> Checkup:
     by_uuid = {card.uuid: card for card in inventory.cards}
     labels = [f"GPU {by_uuid[uuid].id}" if uuid in by_uuid else uuid for uuid in checkup.chosen]
     checks += _choice(checkup, labels, in_sweep=file is not None)
+    if checkup.chosen:
+        checks += _shared_memory()
     checks += _computation(probe_ranks(checkup.chosen), labels)
     return checkup
 
 
-def _driver(inventory: Inventory) -> Iterator[Check]:
+def _driver(inventory: Inventory, narrowed: bool) -> Iterator[Check]:
+    """A user who has `narrowed` the choice of cards may have done so to avoid a broken one."""
     if inventory.driver:
         yield Check("driver", "ok", f"{inventory.driver}, for CUDA up to {inventory.cuda}")
     elif inventory.error:
@@ -76,7 +84,8 @@ def _driver(inventory: Inventory) -> Iterator[Check]:
         yield Check("driver", "skipped", "there is no NVIDIA driver, and no card that needs one")
     for card in inventory.cards:
         if card.error:
-            yield Check("driver", "failed", f"GPU {card.id} does not answer: {card.error}. Check it with nvidia-smi")
+            detail = f"GPU {card.id} does not answer: {card.error}. Check it with nvidia-smi, or leave it out"
+            yield Check("driver", "warning" if narrowed else "failed", detail)
 
 
 def _cuda(inventory: Inventory, listing: Mapping[str, Any]) -> Check:
@@ -111,10 +120,20 @@ def _choice(checkup: Checkup, labels: Sequence[str], in_sweep: bool) -> Iterator
         yield Check("devices", "ok", f"trials run on {', '.join(labels) or 'the CPU'}")
     if checkup.visible and (doubt := machine.visibility_doubt(len(checkup.visible))):
         yield Check("devices", "warning", doubt)
-    busy: list[Card] = [card for card in checkup.inventory.cards if card.uuid in checkup.chosen and card.processes]
+    busy = [card for card in checkup.inventory.cards if card.uuid in checkup.chosen and card.processes]
     for card in busy:
         remedy = "Wait for them, or leave it out with 'devices'"
         yield Check("devices", "warning", f"other processes on GPU {card.id} would distort timings. {remedy}")
+
+
+def _shared_memory() -> Iterator[Check]:
+    with suppress(OSError):
+        free_mib = shutil.disk_usage("/dev/shm").free // 2**20
+        detail = f"/dev/shm, through which loaders pass images, has {free_mib:,} MiB free"
+        if free_mib > _DOCKER_SHM_MIB:
+            yield Check("shm", "ok", detail)
+        else:
+            yield Check("shm", "warning", f"{detail}. Start this container with --shm-size=8g or --ipc=host")
 
 
 def _computation(ranks: Sequence[Mapping[str, Outcome]], gpus: Sequence[str]) -> Iterator[Check]:
@@ -127,7 +146,7 @@ def _computation(ranks: Sequence[Mapping[str, Outcome]], gpus: Sequence[str]) ->
             if outcome.error:
                 failed.setdefault(outcome.error, []).append(label)
         # What a sweep on the CPU does not use is no failure there, unless it ended a rank.
-        optional = not gpus and step not in ("fp32", "all_reduce") and all("nccl" in rank for rank in ranks)
+        optional = not gpus and step not in ("fp32", "all_reduce") and any("all_reduce" in rank for rank in ranks)
         for error, where in failed.items():
             hint = f". {_NCCL_HINT}" if step == "all_reduce" and gpus[1:] and _only_failure(ranks, step) else ""
             yield Check(step, "skipped" if optional else "failed", f"{', '.join(where)}: {error}{hint}")

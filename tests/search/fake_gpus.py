@@ -1,0 +1,99 @@
+"""A stand-in for NVIDIA's hardware alone: what NVML and CUDA say about the cards. Computing falls to the CPU."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import torch
+
+from trainers._probe import steps
+
+
+def uuid_of(index):
+    return f"GPU-{index:08x}-0000-0000-0000-00000000beef"
+
+
+@dataclass
+class Machine:
+    """Cards are listed in the order of the bus. The later a card, the faster, so CUDA's own order is the reverse."""
+
+    models: list = field(default_factory=lambda: ["H100"] * 4)
+    lost: list = field(default_factory=list)
+    tenants: list = field(default_factory=list)
+    """Each a card, a process id and its bytes."""
+    driver_error: int | None = None
+    driver_cuda: int = 13000
+    torch_cuda: str | None = "13.0"
+
+    def seen_by_cuda(self):
+        """By the rules of CUDA_DEVICE_ORDER and CUDA_VISIBLE_DEVICES in NVIDIA's programming guide."""
+        if self.driver_error or not self.torch_cuda or int(float(self.torch_cuda)) > self.driver_cuda // 1000:
+            return []
+        cards = [card for card in range(len(self.models)) if card not in self.lost]
+        if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+            cards.reverse()
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            return cards
+        seen = []
+        for entry in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
+            by_uuid = [card for card in cards if entry and uuid_of(card).startswith(entry)]
+            named = cards[int(entry) :][:1] if entry.isdecimal() else by_uuid
+            if len(named) != 1:
+                break
+            seen += named
+        return seen
+
+    def install(self, patch):
+        for name, function in self._nvml().items():
+            patch(pynvml, name, function)
+        patch(torch.version, "cuda", self.torch_cuda)
+        patch(torch.cuda, "init", lambda: None)
+        patch(torch.cuda, "is_available", lambda: bool(self.seen_by_cuda()))
+        patch(torch.cuda, "device_count", lambda: len(self.seen_by_cuda()))
+        patch(torch.cuda, "get_device_name", lambda index: self.models[self.seen_by_cuda()[index]])
+        patch(torch.cuda, "get_device_properties", self._properties)
+
+    def _properties(self, index):
+        return SimpleNamespace(uuid=uuid_of(self.seen_by_cuda()[index]).removeprefix("GPU-"))
+
+    def _nvml(self):
+        def start():
+            if self.driver_error:
+                raise pynvml.NVMLError(self.driver_error)
+
+        def handle(index):
+            if index in self.lost:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+            return index
+
+        def tenants(card):
+            return [SimpleNamespace(pid=pid, usedGpuMemory=used) for where, pid, used in self.tenants if where == card]
+
+        return {
+            "nvmlInit": start,
+            "nvmlSystemGetDriverVersion": lambda: "580.65",
+            "nvmlSystemGetCudaDriverVersion": lambda: self.driver_cuda,
+            "nvmlDeviceGetCount": lambda: len(self.models),
+            "nvmlDeviceGetHandleByIndex": handle,
+            "nvmlDeviceGetUUID": uuid_of,
+            "nvmlDeviceGetName": self.models.__getitem__,
+            "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(free=(80 - card) * 2**30, total=80 * 2**30),
+            "nvmlDeviceGetComputeRunningProcesses": tenants,
+        }
+
+
+def install_in_child(description, folder):
+    """Each rank leaves a file in `folder`, named after itself and the card that it would have computed on."""
+    machine = Machine(**json.loads(description))
+    machine.install(setattr)
+
+    def card_of(rank):
+        Path(folder, f"rank{rank}-card{machine.seen_by_cuda()[rank]}").touch()
+        torch.cuda.is_available = lambda: False  # The listing is another child's job, and gloo would believe it.
+        return torch.device("cpu")
+
+    steps.card_of = card_of
+    steps.cudnn_version, steps.nccl_version = lambda: "9.1.0", lambda: "2.27.3"

@@ -1,0 +1,260 @@
+"""`doctor`, and the choice of cards. Only the hardware is a stand-in: ranks compute and all-reduce for real."""
+
+import json
+import os
+import shutil
+import signal
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+import torch
+
+from search import _checkup
+from search._cli import main
+from search._machine import local_hardware
+from search._sweep_file import read_sweep
+from tests.search.commands import write_sweep
+from tests.search.fake_gpus import Machine, uuid_of
+from tests.support import CPU, ROOT
+from trainers._errors import InputError
+from trainers._loop.ranks import Group
+from trainers._meters import inventory
+from trainers._probe import steps
+from trainers._probe.children import Outcome, probe_listing, probe_ranks
+
+SOUND = {"fp32": 1e-6, "fp16": 1e-3, "bf16": 1e-2, "cudnn": "9.1.0", "nccl": "2.27.3", "all_reduce": "nccl"}
+
+
+@pytest.fixture(autouse=True)
+def surroundings(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(inventory, "_PCI_DEVICES", tmp_path / "bus")
+    if not request.node.get_closest_marker("gpu"):
+        for variable in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+            monkeypatch.setenv(variable, "")  # So that whatever the product sets is undone as well.
+            monkeypatch.delenv(variable)
+
+
+@pytest.fixture
+def in_children(tmp_path, monkeypatch):
+    """Has each child run some code first."""
+
+    def arrange(code):
+        (tmp_path / "sitecustomize.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT)]))
+
+    return arrange
+
+
+@pytest.fixture
+def judged(monkeypatch, capsys):
+    """The findings on a machine whose ranks report SOUND, but for `faults` by rank and step. Starts no child."""
+
+    def judge(machine, *arguments, faults=None):
+        def ranks(uuids):
+            sound = {step: Outcome(value) for step, value in SOUND.items()}
+            return [sound | (faults or {}).get(rank, {}) for rank in range(len(uuids) or 2)]
+
+        machine.install(monkeypatch.setattr)
+        monkeypatch.setattr(_checkup, "probe_listing", lambda: Outcome(steps.listing()))
+        monkeypatch.setattr(_checkup, "probe_ranks", ranks)
+        return doctor(capsys, *arguments)
+
+    return judge
+
+
+def doctor(capsys, *arguments):
+    status = main(["doctor", *map(str, arguments), "--json"])
+    document = json.loads(capsys.readouterr().out)
+    assert status == (0 if document["ok"] else 1)
+    assert document["ok"] == (not found(document, "failed"))
+    return document
+
+
+def found(document, status):
+    return "\n".join(f"{c['name']}: {c['detail']}" for c in document["checks"] if c["status"] == status)
+
+
+def chosen(document):
+    return [card["id"] for card in document["gpus"] if card["chosen"]]
+
+
+def test_without_a_driver_two_cpu_ranks_compute_and_all_reduce(monkeypatch, capsys):
+    Machine(driver_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND).install(monkeypatch.setattr)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    Path("torch.py").write_text("raise SystemExit('a module of the user stood in for ours')")
+    document = doctor(capsys)
+    assert (document["ok"], document["device"], document["gpus"]) == (True, "cpu", [])
+    assert "all_reduce: exact over gloo on CPU rank 0, CPU rank 1" in found(document, "ok")
+    assert "GPU" not in found(document, "ok")
+    assert {"fp32", "fp16", "bf16"} < {check["name"] for check in document["checks"] if check["status"] == "ok"}
+
+
+def test_ranks_compute_on_the_chosen_cards_and_on_no_other(tmp_path, monkeypatch, capsys, in_children):
+    machine = Machine(tenants=[(1, os.getpid(), 5 * 2**20)])
+    machine.install(monkeypatch.setattr)
+    arguments = json.dumps(asdict(machine)), str(tmp_path)
+    in_children(f"from tests.search.fake_gpus import install_in_child\ninstall_in_child{arguments!r}")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
+    assert main(["doctor", str(write_sweep(tmp_path, "devices: [0, 2, 3]"))]) == 0
+    assert sorted(path.name for path in tmp_path.glob("rank*")) == ["rank0-card0", "rank1-card2", "rank2-card3"]
+    lines = capsys.readouterr().out.splitlines()
+    me = psutil.Process()
+    assert lines[:3] == [
+        f"GPU 0: H100, 81,920 of 81,920 MiB free, no other user, chosen ({uuid_of(0)})",
+        f"GPU 1: H100, 80,896 of 81,920 MiB free, in use, not chosen ({uuid_of(1)})",
+        f"  process {me.pid}, {me.name()[:15]}, {me.username()}, 5 MiB",
+    ]
+    assert lines[-1].split(None, 2) == ["ok", "all_reduce", "exact over gloo on GPU 0, GPU 2, GPU 3"]
+
+
+@pytest.mark.gpu
+def test_real_cards_pass_over_nccl(capsys):
+    document = doctor(capsys)
+    assert (document["ok"], document["device"]) == (True, "cuda")
+    assert len(chosen(document)) == torch.cuda.device_count()
+    assert "all_reduce: exact over nccl on GPU" in found(document, "ok")
+    assert {"driver", "cuda", "cudnn", "nccl", "fp16"} < {c["name"] for c in document["checks"] if c["status"] == "ok"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "devices", "cards"),
+    [
+        ({}, None, [0, 1, 2, 3]),
+        ({}, [0, 2, 3], [0, 2, 3]),
+        ({"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, [0, 2], [0, 2]),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, None, [0, 1]),
+        ({"CUDA_VISIBLE_DEVICES": "3,1"}, [1], [1]),
+        ({"CUDA_VISIBLE_DEVICES": "0,1", "CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, None, [2, 3]),
+        ({"CUDA_VISIBLE_DEVICES": f"{uuid_of(2)},{uuid_of(0)[:12]}"}, None, [0, 2]),
+        ({"CUDA_VISIBLE_DEVICES": ""}, None, []),
+        ({"CUDA_VISIBLE_DEVICES": "-1"}, None, []),
+    ],
+)
+def test_doctor_and_a_sweep_choose_the_cards_that_the_user_means(
+    tmp_path, monkeypatch, judged, environment, devices, cards
+):
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    sweep = write_sweep(tmp_path, f"devices: {devices}" if devices else "")
+    Machine().install(monkeypatch.setattr)
+    hardware = local_hardware(devices, read_sweep(sweep)[1])
+    assert (sorted(hardware.gpu_uuids), hardware.nodes[0].gpus) == (list(map(uuid_of, cards)), len(cards))
+    assert bool(hardware.notes) == (not cards)
+    document = judged(Machine(), sweep)
+    assert (document["ok"], chosen(document)) == (True, cards)
+
+
+@pytest.mark.parametrize(
+    ("machine", "visible", "devices", "message"),
+    [
+        (Machine(), None, [4], "sweep.yaml:3: devices names GPU 4, but this machine has 4 GPUs"),
+        (Machine(), "2,3", [0, 1], "GPU 0, which PyTorch cannot see. CUDA_VISIBLE_DEVICES leaves [2, 3]"),
+        (Machine(lost=[1]), None, [1], "GPU 1, which PyTorch cannot see"),
+        (Machine(torch_cuda=None), None, [0], "GPU 0, which PyTorch cannot see"),
+        (Machine(models=["T4", "H100"]), None, None, "different GPU models (H100, T4)"),
+    ],
+)
+def test_what_a_sweep_refuses_fails_the_doctor(tmp_path, monkeypatch, judged, machine, visible, devices, message):
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    sweep = write_sweep(tmp_path, f"devices: {devices}" if devices else "")
+    assert message in found(judged(machine, sweep), "failed")
+    with pytest.raises(InputError) as error:
+        local_hardware(devices, read_sweep(sweep)[1])
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("machine", "visible", "status", "message"),
+    [
+        (Machine(torch_cuda=None), None, "failed", "CPU-only build, so it cannot use this machine's 4 GPUs. Install"),
+        (Machine(driver_cuda=12040), None, "failed", "built for CUDA 13.0, but the driver runs only up to 12.4"),
+        (Machine(driver_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH), None, "failed", "restart the machine"),
+        (Machine(), "7", "failed", "CUDA_VISIBLE_DEVICES='7' gives 0 GPUs"),
+        (Machine(), "0,7,1", "warning", "CUDA_VISIBLE_DEVICES='0,7,1' gives 1 GPU, which is fewer than it names"),
+        (Machine(), "", "warning", "CUDA_VISIBLE_DEVICES hides"),
+    ],
+)
+def test_cards_that_go_unused_are_explained(tmp_path, monkeypatch, judged, machine, visible, status, message):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert message in found(judged(machine), status)
+    assert len(local_hardware(None, read_sweep(write_sweep(tmp_path, ""))[1]).notes) == 1
+
+
+def test_a_sound_machine_draws_no_warning_and_a_busy_or_cramped_one_does(monkeypatch, judged):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**33))
+    assert {check["status"] for check in judged(Machine(driver_cuda=12020, torch_cuda="12.8"))["checks"]} == {"ok"}
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**26))
+    document = judged(Machine(tenants=[(2, 2**30, None)]))
+    assert document["gpus"][2]["processes"] == [{"pid": 2**30, "memory_mib": None, "user": None, "program": None}]
+    assert "other processes on GPU 2" in found(document, "warning")
+    assert "has 64 MiB free. Start this container with --shm-size" in found(document, "warning")
+
+
+def test_a_lost_card_keeps_its_number_and_can_be_left_out(tmp_path, judged):
+    assert "GPU 1 does not answer" in found(judged(Machine(lost=[1])), "failed")
+    document = judged(Machine(lost=[1]), write_sweep(tmp_path, "devices: [0, 2, 3]"))
+    assert (document["ok"], chosen(document)) == (True, [0, 2, 3])
+
+
+def test_a_card_without_a_driver_is_found_on_the_bus(tmp_path, judged):
+    for name, kind in [("card", "0x030200"), ("its-audio", "0x040300")]:
+        (tmp_path / "bus" / name).mkdir(parents=True)
+        (tmp_path / "bus" / name / "vendor").write_text("0x10de\n")
+        (tmp_path / "bus" / name / "class").write_text(kind)
+    document = judged(Machine(driver_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    assert "no NVIDIA driver, though the PCI bus has 1 GPU" in found(document, "warning")
+
+
+def test_a_fault_is_put_down_to_the_card_that_has_it(tmp_path, judged):
+    sweep = write_sweep(tmp_path, "devices: [0, 2, 3]")
+    document = judged(Machine(), sweep, faults={1: {"fp16": Outcome(error="no kernel image")}, 2: {"bf16": Outcome()}})
+    assert found(document, "failed") == "fp16: GPU 2: no kernel image"
+    assert "bf16: not in the hardware of GPU 3" in found(document, "skipped")
+    document = judged(Machine(), sweep, faults={2: {"all_reduce": Outcome(error="no answer")}})
+    assert found(document, "failed").startswith("all_reduce: GPU 3: no answer. Run again with NCCL_P2P_DISABLE=1")
+    assert "all_reduce" not in found(document, "ok")
+
+
+def test_cpu_ranks_need_no_nccl(judged):
+    machine = Machine(driver_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, torch_cuda=None)
+    assert judged(machine, faults={0: {"nccl": Outcome(error="this PyTorch has no NCCL")}})["ok"]
+    assert not judged(machine, faults={0: {"fp32": Outcome(error="off")}})["ok"]
+
+
+@pytest.mark.parametrize("factor", [1.1, float("nan")])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_wrong_convolution_is_noticed(monkeypatch, precision, factor):
+    convolve = torch.nn.functional.conv2d
+    monkeypatch.setattr(torch.nn.functional, "conv2d", lambda *given, **more: convolve(*given, **more) * factor)
+    with pytest.raises(ArithmeticError, match="a convolution is off"):
+        steps.convolution_error(CPU, precision)
+
+
+def test_a_wrong_sum_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Group, "add_up", lambda _, values: values[-3:].add_(1))
+    with pytest.raises(ArithmeticError, match="3 of 1,048,576 sums are wrong"):
+        steps.all_reduce(tmp_path / "meeting", 0, 1, CPU)
+
+
+def test_a_rank_that_dies_is_named_and_its_peer_is_not_waited_for(in_children):
+    in_children("import os, sys\nif sys.orig_argv[-3] == '1':\n    os.write(2, b'Xid 79')\n    os.kill(os.getpid(), 9)")
+    before = set(psutil.Process().children())
+    survivor, dead = probe_ranks([], timeout_s=600)
+    assert dead == {"fp32": Outcome(error="the process died (signal 9, Killed): Xid 79")}
+    assert list(survivor) == ["fp32", "fp16", "bf16", "cudnn", "nccl"]
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_child_that_hangs_is_ended(in_children):
+    in_children("import time\ntime.sleep(60)")
+    before = set(psutil.Process().children())
+    assert probe_listing(timeout_s=0.2) == Outcome(error="no answer in 0.2 s")
+    assert set(psutil.Process().children()) <= before

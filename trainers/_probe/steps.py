@@ -1,0 +1,112 @@
+"""What a child does. It appends one line of JSON to its report after each step. GPUs and CPUs take the same steps."""
+
+import json
+import os
+import signal
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from trainers._loop.ranks import Group
+from trainers._meters.cuda import visible_cards
+
+# Each with the largest error allowed, as a share of the largest value: well above what its rounding gives.
+_PRECISIONS = {"fp32": (torch.float32, 1e-4), "fp16": (torch.float16, 1e-2), "bf16": (torch.bfloat16, 5e-2)}
+# Large enough to take the path of a gradient, and not that of a handshake.
+_ALL_REDUCE_VALUES = 2**20
+
+
+def listing() -> dict[str, Any]:
+    with warnings.catch_warnings(record=True) as complaints:  # Where PyTorch says why CUDA did not start.
+        warnings.simplefilter("always")
+        cards = visible_cards()
+    complaint = " ".join(str(complaints[0].message).partition("(Triggered")[0].split()) if complaints else None
+    return {"torch": torch.__version__, "cuda": torch.version.cuda, "cards": cards, "complaint": complaint}
+
+
+def cudnn_version() -> str:
+    version = torch.backends.cudnn.version()
+    if not version:
+        raise RuntimeError("this PyTorch has no cuDNN")
+    return f"{version // 10000}.{version % 10000 // 100}.{version % 100}"
+
+
+def nccl_version() -> str:
+    if not dist.is_nccl_available():
+        raise RuntimeError("this PyTorch has no NCCL")
+    return ".".join(map(str, torch.cuda.nccl.version()))
+
+
+def convolution_error(device: torch.device, precision: str) -> float | None:
+    """Of a convolution and its gradient, against matrix products in float64 on the CPU. None without the precision."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+            return None
+    dtype, allowed = _PRECISIONS[precision]
+    generator = torch.Generator().manual_seed(0)
+    images, kernel = (torch.randn(shape, generator=generator) for shape in ((2, 16, 16, 16), (32, 16, 3, 3)))
+    patches = F.unfold(images.double(), 3, padding=1)
+    expected = kernel.double().flatten(1) @ patches
+    expected_gradient = (expected @ patches.transpose(1, 2)).sum(0)
+
+    kernel = kernel.to(device, dtype).requires_grad_()
+    output = F.conv2d(images.to(device, dtype), kernel, padding=1)
+    [gradient] = torch.autograd.grad(output, kernel, output.detach())
+    pairs = ((output.detach(), expected), (gradient, expected_gradient))
+    errors = [(got.cpu().double().flatten() - want.flatten()).abs().max() / want.abs().max() for got, want in pairs]
+    error = torch.stack(errors).max().item()
+    if not error <= allowed:
+        raise ArithmeticError(f"a convolution is off by {error:.1e} of its largest value; {allowed:.0e} is allowed")
+    return error
+
+
+def all_reduce(meeting: Path, rank: int, size: int, device: torch.device) -> str:
+    """Returns the backend. The values are small whole numbers, so their sum is exact in any order."""
+    group = Group.join(meeting, rank, size, device)
+    pattern = torch.arange(_ALL_REDUCE_VALUES).remainder(251).float()
+    values = (pattern * (rank + 1)).to(device)
+    group.add_up(values)
+    wrong = int((values.cpu() != pattern * (size * (size + 1) // 2)).sum())
+    group.leave()
+    if wrong:
+        raise ArithmeticError(f"{wrong:,} of {_ALL_REDUCE_VALUES:,} sums are wrong")
+    return group.backend
+
+
+def card_of(rank: int) -> torch.device:
+    """The parent lists the chosen cards alone in CUDA_VISIBLE_DEVICES, in the order of the ranks."""
+    return torch.device("cuda", rank)
+
+
+def _steps(folder: Path, task: str, rank: int, size: int) -> dict[str, Callable[[], object]]:
+    if task == "listing":
+        return {"listing": listing}
+    device = card_of(rank) if task == "cuda" else torch.device("cpu")
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # As in a trial.
+    return {
+        **{precision: partial(convolution_error, device, precision) for precision in _PRECISIONS},
+        "cudnn": cudnn_version,
+        "nccl": nccl_version,
+        "all_reduce": partial(all_reduce, folder / "meeting", rank, size, device),
+    }
+
+
+def main(folder: Path, task: str, rank: int, size: int, lifetime_s: int) -> None:
+    signal.alarm(lifetime_s)  # Should the parent be killed, a child that hangs must not keep its card.
+    with (folder / f"{rank}.report").open("w", buffering=1) as report:
+        for step, action in _steps(folder, task, rank, size).items():
+            try:
+                outcome = {"value": action()}
+            except Exception as error:
+                outcome = {"error": " ".join(str(error).split())[:400] or type(error).__name__}
+            print(json.dumps({"step": step, **outcome}), file=report)
+    # A gloo thread that is still letting go of a tensor aborts the process if the interpreter shuts down under it.
+    os._exit(0)
