@@ -6,7 +6,7 @@ from torch import Tensor
 from trainers._darknet.layers import Head
 from trainers._network.boxes import centre_distance, iou
 
-_OVERLAP = 0.45
+OVERLAP = 0.45
 _MOST_DETECTIONS = 300
 _STEPS_PER_CHECK = 10
 
@@ -19,7 +19,7 @@ def suppress(candidates: Tensor, head: Head) -> list[Tensor]:
     """
     boxes, scores, classes = candidates[..., :4], candidates[..., 4].clone(), candidates[..., 5]
     images = torch.arange(len(candidates), device=candidates.device)
-    exponent = {"greedynms": 0.6, "diounms": head.beta_nms}.get(head.nms_kind)
+    exponent = distance_exponent(head)
     picks, found = [], []
     for step in range(_MOST_DETECTIONS):
         score, slot = scores.max(dim=1)
@@ -31,7 +31,12 @@ def suppress(candidates: Tensor, head: Head) -> list[Tensor]:
         overlap = iou(pick[:, None, :4], boxes)
         if exponent is not None:
             overlap -= centre_distance(pick[:, None, :4], boxes) ** exponent
-        scores.masked_fill_((overlap > _OVERLAP) & (classes == pick[:, 5:]), 0)
+        scores.masked_fill_((overlap > OVERLAP) & (classes == pick[:, 5:]), 0)
         scores[images, slot] = 0
     kept = zip(torch.stack(picks, dim=1).cpu(), torch.stack(found, dim=1).cpu(), strict=True)
     return [rows[real] for rows, real in kept]
+
+
+def distance_exponent(head: Head) -> float | None:
+    """The overlap is the IoU less the distance of the centres to this power, or the IoU alone."""
+    return {"greedynms": 0.6, "diounms": head.beta_nms}.get(head.nms_kind)

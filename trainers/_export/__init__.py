@@ -1,1 +1,6 @@
 """From Darknet weights to files that other runtimes load, and the measurement of those."""
+
+import os
+
+# ONNX Runtime reads this when it is imported. Its function for the purpose comes too late for the first event.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

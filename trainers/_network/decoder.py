@@ -34,8 +34,11 @@ class Decoder:
         squashed = z if head.new_coords else z.sigmoid()
         centre = head.scale_x_y * squashed[..., :2] - (head.scale_x_y - 1) / 2
         size = (4 * z[..., 2:4].square() if head.new_coords else z[..., 2:4].exp()) * self.anchors
-        x = (torch.arange(columns, device=z.device)[:, None] + centre[..., 0]) / columns
-        y = (torch.arange(rows, device=z.device)[:, None, None] + centre[..., 1]) / rows
+        x = (self.indices(columns)[:, None] + centre[..., 0]) / columns
+        y = (self.indices(rows)[:, None, None] + centre[..., 1]) / rows
         boxes = torch.stack([x, y, size[..., 0] / shape.width, size[..., 1] / shape.height], dim=-1)
         offsets = torch.cat([centre, z[..., 2:4]], dim=-1)
         return Predictions(*(part.flatten(1, 3) for part in (offsets, boxes, squashed[..., 4], squashed[..., 5:])))
+
+    def indices(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.anchors.device)

@@ -1,0 +1,37 @@
+"""`yolosweep export`."""
+
+from pathlib import Path
+
+from search._errors import SweepError
+from search._machine import usable_cpus
+from search._output import write_output
+from search._terminal import say
+from search._trained import read_trained
+from trainers._errors import InputError
+from trainers._export.formats import FORMATS, ExportError, require
+
+
+def main(cfg: Path, weights: Path, kind: str, data: str | None, out: Path) -> None:
+    if kind == "onnx-int8" and data is None:
+        raise InputError("onnx-int8 is calibrated on training images. Name your dataset with --data.")
+    architecture, values, dataset = read_trained(cfg, weights, data)
+    try:
+        require(kind)
+        from trainers._export.exporter import Exporter  # Bad input should not wait for PyTorch.
+
+        exporter = Exporter(architecture, values, dataset, usable_cpus())
+        exported = exporter.export(kind)
+    except ExportError as error:
+        raise SweepError(f"{kind} cannot be exported: {error}") from error
+    count = len(exporter.images)
+    pictures = f"{count} {'validation' if dataset else 'generated'} image{'s' * (count > 1)}"
+    if not exported.check.passed:
+        remedy = "`yolosweep latency` shows what that costs in mAP"
+        if FORMATS[kind].rounded:
+            remedy += f"; --format {'onnx-fp16' if kind == 'onnx-int8' else 'onnx'} rounds less"
+        cause = f"on {pictures}, {exported.check}"
+        raise SweepError(f"{kind} is too far from PyTorch, so nothing was written: {cause}. {remedy}.")
+    images = (*dataset.train.images, *dataset.val.images) if dataset else ()
+    write_output(out, exported.content, [cfg, weights, *map(Path, [data, *images] if data else [])])
+    say(f"Wrote {out}: {kind}, {len(exported.content):,} bytes")
+    say(f"Checked against PyTorch on {pictures}: {exported.check}")

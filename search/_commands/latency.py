@@ -1,0 +1,106 @@
+"""`yolosweep latency`."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from search._errors import SweepError
+from search._machine import usable_cpus
+from search._mlflow.location import Store
+from search._terminal import say
+from search._trained import read_trained
+from trainers._data.images import check_images
+from trainers._export.formats import FORMATS
+from trainers._files import read_bytes
+
+_HEADER = f"{'format':11}  device  median ms    p99 ms  size MiB  mAP@0.5  mAP@0.5:0.95"
+
+
+def main(
+    cfg: Path,
+    weights: Path,
+    data: str,
+    kinds: Sequence[str] | None,
+    runs: int,
+    tracking_uri: str | None,
+    experiment: str,
+    as_json: bool,
+) -> None:
+    architecture, values, dataset = read_trained(cfg, weights, data)
+    assert dataset is not None
+    check_images(dataset.val.images)
+    stored = read_bytes(weights)
+    fingerprints = {
+        "cfg_sha256": hashlib.sha256(read_bytes(cfg)).hexdigest(),
+        "weights_sha256": hashlib.sha256(values.to_bytes()).hexdigest(),
+        "dataset_sha256": dataset.fingerprint(),
+    }
+
+    # Bad input should not wait for these.
+    from search._mlflow.latency import log_latency
+    from search._mlflow.mirror import open_experiment
+    from trainers._export import latency
+    from trainers._export.exporter import Exporter
+
+    store = Store.named(tracking_uri)
+    client, experiment_id = open_experiment(store, experiment)
+    exporter = Exporter(architecture, values, dataset, usable_cpus())
+    document: dict[str, Any] = {
+        "input": architecture.input._asdict(),
+        "runs": runs,
+        "images": len(dataset.val),
+        "hardware": latency.hardware(exporter.threads),
+    }
+    show = (lambda _: None) if as_json else say
+    show(_HEADER)
+    rows = [asdict(latency.measure_reference(exporter, dataset.val, runs, len(stored)))]
+    show(_line(rows[0]))
+    for kind in dict.fromkeys(kinds or FORMATS):
+        rows.append(asdict(latency.measure_format(kind, exporter, dataset.val, runs)))
+        show(_line(rows[-1]))
+    document |= {"versions": latency.versions(), "formats": rows}
+    show("\n" + "\n".join(_notes(document)))
+
+    failures = [f"{row['format']} could not be run" for row in rows if kinds and row["status"] == "not_run"]
+    run_id = None
+    try:
+        run_id = log_latency(client, experiment_id, weights.name, document, fingerprints)
+        show(f"Logged to {store.public_uri}, experiment '{experiment}', run {run_id}")
+    except Exception as error:  # Each kind of store has errors of its own, and none may cost the figures.
+        failures.append(f"the table is not in MLflow: {store.without_secrets(error)}")
+    if as_json:
+        say(json.dumps(document | {"mlflow_run_id": run_id}, indent=2))
+    if failures:
+        raise SweepError("; ".join(failures))
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    if row["status"] == "not_run":
+        return f"{row['format']:11}  not run"
+    return (
+        f"{row['format']:11}  {row['device']:6}  {row['median_ms']:9.2f}  {row['p99_ms']:8.2f}  "
+        f"{row['size_bytes'] / 2**20:8.2f}  {row['map50']:7.4f}  {row['map50_95']:12.4f}"
+        + ("  failed its check" if row["status"] == "failed_check" else "")
+    )
+
+
+def _notes(document: Mapping[str, Any]) -> Iterator[str]:
+    for row in document["formats"]:
+        if row["status"] == "not_run":
+            yield f"{row['format']} was not run: {row['reason']}"
+        elif row["status"] == "failed_check":
+            yield f"{row['format']} is too far from PyTorch for `export` to write it: {row['reason']}"
+    image, runs, machine = document["input"], document["runs"], document["hardware"]
+    yield (
+        f"Latency: {runs:,} calls on one {image['width']}×{image['height']} image, without resizing and suppression."
+        + (" With so few, p99 is the slowest." if runs < 100 else "")
+    )
+    yield f"mAP: {document['images']:,} validation images."
+    yield (
+        f"Hardware: {machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}, "
+        f"{machine['gpu'] or 'no GPU'}. Load average before: {machine['load_average']}."
+    )
+    yield "Versions: " + ", ".join(f"{name} {version}" for name, version in document["versions"].items()) + "."

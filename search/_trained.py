@@ -1,0 +1,28 @@
+"""Reads the CFG, WEIGHTS and DATA of a command that uses a trained network."""
+
+from pathlib import Path
+
+from search._terminal import warn
+from trainers._darknet.architecture import Architecture, read_architecture
+from trainers._darknet.audit import refuse_other_networks
+from trainers._darknet.cfg import read_cfg
+from trainers._darknet.weights import Weights, read_weights
+from trainers._data.dataset import Dataset
+from trainers._data.demo import demo_dataset
+from trainers._data.reading import read_dataset
+from trainers._project import check_classes
+
+
+def read_trained(cfg: Path, weights: Path, data: str | None) -> tuple[Architecture, Weights, Dataset | None]:
+    """Prints their warnings."""
+    parsed = read_cfg(cfg)
+    architecture = read_architecture(parsed)
+    refuse_other_networks(parsed)
+    values = read_weights(weights, architecture, whole=True)
+    dataset = None
+    if data is not None:
+        dataset = read_dataset(demo_dataset() if data == "demo" else Path(data))
+        check_classes(parsed, architecture, dataset)
+    for warning in (*parsed.warnings, *(dataset.warnings if dataset else ())):
+        warn(warning)
+    return architecture, values, dataset

@@ -1,0 +1,58 @@
+"""The formats, and what each needs. Importing this imports no runtime."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+
+from trainers._errors import InputError
+
+
+class ExportError(Exception):
+    """A format cannot be written or run. The message says why."""
+
+
+@dataclass(frozen=True)
+class Format:
+    tolerance: float
+    """The largest error that passes the check."""
+    rounded: bool = False
+    """Whether it computes in less than fp32, so that its typical error is checked and not its largest."""
+    extra: str = ""
+    """The optional dependency that it needs."""
+
+
+FORMATS = {
+    "torchscript": Format(0.002),
+    "onnx": Format(0.002, extra="onnx"),
+    "onnx-fp16": Format(0.05, rounded=True, extra="onnx"),
+    "onnx-int8": Format(0.3, rounded=True, extra="onnx"),
+    "tensorrt": Format(0.05, rounded=True, extra="tensorrt"),
+}
+_PACKAGES = {"": (), "onnx": ("onnx", "onnxruntime"), "tensorrt": ("onnx", "tensorrt")}
+
+
+def require(kind: str) -> None:
+    """Raises unless the format's packages can be imported."""
+    extra = FORMATS[kind].extra
+    if missing := [name for name in _PACKAGES[extra] if find_spec(name) is None]:
+        verb = "is" if len(missing) == 1 else "are"
+        raise ExportError(f"{' and '.join(missing)} {verb} not installed. Run: pip install 'yolosweep[{extra}]'")
+    for name in _PACKAGES[extra]:
+        try:
+            import_module(name)
+        except (ImportError, OSError) as error:
+            remedy = f"Run: pip install --force-reinstall {name}"
+            raise ExportError(f"{name} cannot be imported ({error}). {remedy}") from error
+
+
+@contextmanager
+def runtime_errors() -> Iterator[None]:
+    """Raises `ExportError` for the errors of the runtimes, which have no common base."""
+    try:
+        yield
+    except (ExportError, InputError):
+        raise
+    except Exception as error:
+        raise ExportError(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}") from error

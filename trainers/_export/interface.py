@@ -1,0 +1,27 @@
+"""What all exported files have in common, and users rely on: the names of the tensors, and the metadata."""
+
+import json
+from collections.abc import Sequence
+
+from trainers._darknet.architecture import Architecture
+from trainers._evaluation.suppression import OVERLAP, distance_exponent
+
+INPUT = "images"
+OUTPUTS = ("boxes", "scores")
+METADATA_KEY = "yolosweep"
+LARGEST_BATCH = 8
+"""What every format takes. Only TensorRT refuses more."""
+
+
+def metadata(kind: str, architecture: Architecture, classes: Sequence[str] | None) -> str:
+    """As JSON. Classes that have no names are called by their numbers."""
+    document = {
+        "version": 1,
+        "format": kind,
+        "classes": list(classes or map(str, range(architecture.classes))),
+        **architecture.input._asdict(),
+        "letter_box": architecture.letter_box,
+        "nms_overlap": OVERLAP,
+        "nms_distance_exponent": distance_exponent(architecture.heads[-1]),
+    }
+    return json.dumps(document)

@@ -1,0 +1,30 @@
+"""A loaded model, whatever its runtime."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainers._evaluation.detection import CPU, Forward, full_fp32
+
+
+@dataclass(frozen=True)
+class Runner:
+    forward: Forward
+    """From host memory to host memory, so that a call has ended when it returns."""
+    device: str
+    """cpu or cuda: where it really computes."""
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda") if torch.cuda.is_available() else CPU
+
+
+def torch_runner(module: Callable[[Tensor], tuple[Tensor, Tensor]], device: torch.device) -> Runner:
+    def forward(images: Tensor) -> tuple[Tensor, Tensor]:
+        with full_fp32():
+            boxes, scores = module(images.to(device))
+        return boxes.cpu(), scores.cpu()
+
+    return Runner(forward, device.type)
