@@ -1,0 +1,158 @@
+"""A log's curves and summary, under the names and meanings that a trial's have."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from search._past_run.layouts import Stretch, stretches_of
+from trainers._darknet.log import Log, Round
+from trainers._errors import located
+from trainers._meters.speed import Totals
+
+_MOST_POINTS = 1000
+# As in a trial, the first updates pay for kernel selection and empty queues.
+_UNSTEADY_UPDATES = 3
+
+
+@dataclass(frozen=True)
+class Moment:
+    images_seen: int
+    values: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PastRun:
+    """What the log does not show is None. Where its layout changed, these are the last."""
+
+    fork: str
+    status: str | None
+    device: str | None
+    gpus: int
+    global_batch: int
+    subdivisions: int | None
+    micro_batch: int | None
+    learning_rate: float | None
+    moments: list[Moment]
+    warnings: list[str]
+
+    def latest(self, key: str) -> float | None:
+        value = next((moment.values[key] for moment in reversed(self.moments) if key in moment.values), math.nan)
+        return value if math.isfinite(value) else None
+
+
+@dataclass(frozen=True, slots=True)
+class _Update:
+    printed: Round
+    stretch: Stretch
+    size: int
+    images_seen: int
+    steady: bool
+
+
+def past_run(log: Log, gpus: int | None = None, batch: int | None = None) -> PastRun:
+    stretches = stretches_of(log, gpus, batch)
+    updates: list[_Update] = []
+    warnings = list(log.warnings)
+    for stretch in stretches:
+        more, known = list(_updates(stretch, log.other_iou)), len(updates)
+        while updates and updates[-1].images_seen >= more[0].images_seen:
+            updates.pop()
+        if dropped := known - len(updates):
+            text = f"training starts again here, in place of {dropped:,} of the iterations above, which were left out"
+            warnings.append(located(log.path, stretch.rounds[0].line, text))
+        if updates and _layout(updates[-1].stretch) != _layout(stretch):
+            text = "the GPU count or the batch changes here; the params and the last speed are those from here on"
+            warnings.append(located(log.path, stretch.rounds[0].line, text))
+        updates += more
+    if any(update.printed.wait_s is None for update in updates if update.steady and update.printed.train_s):
+        warnings.append(located(log.path, None, "does not show every wait for images, so images_per_s may be too high"))
+    last = stretches[-1]
+    launch = last.launch
+    micro_batch = launch.micro_batch if last.has_header and launch.batch else None
+    return PastRun(
+        fork=launch.fork,
+        status=_status(last),
+        device=log.device or ("cuda" if last.gpus > 1 else None),
+        gpus=last.gpus,
+        global_batch=last.global_batch,
+        subdivisions=micro_batch and last.global_batch // (last.gpus * micro_batch),
+        micro_batch=micro_batch,
+        learning_rate=_rate(stretches),
+        moments=list(_moments(updates)),
+        warnings=warnings,
+    )
+
+
+def _layout(stretch: Stretch) -> tuple[int, int]:
+    return stretch.gpus, stretch.global_batch
+
+
+def _updates(stretch: Stretch, other_iou: bool) -> Iterator[_Update]:
+    rounds, gpus, counter, images = stretch.rounds, stretch.gpus, 0, 0
+    for (one, following), size in zip(pairwise([*rounds, rounds[-1]]), stretch.sizes, strict=True):
+        counter, images = one.counter, images + (one.counter - counter) * size
+        # hank-ai's fork repeats the last mAP on each line, which is all that a filtered log has of it.
+        repeated = following.last_map if following.counter == counter + gpus and not other_iou else None
+        if one.map50 is None and repeated is not None and repeated != one.last_map and 0 <= repeated <= 1:
+            one = replace(one, map50=repeated)
+        yield _Update(one, stretch, size, images // gpus, counter >= rounds[0].counter + _UNSTEADY_UPDATES * gpus)
+
+
+def _moments(updates: list[_Update]) -> Iterator[Moment]:
+    """The loss is the mean since the moment before, and the speed that of the whole steady state so far."""
+    every = math.ceil(len(updates) / _MOST_POINTS)
+    totals, losses, seen, layout = Totals(), [], 0, _layout(updates[0].stretch)
+    whole = waits_known = True
+    for number, update in enumerate(updates, 1):
+        printed = update.printed
+        if layout != _layout(update.stretch):
+            totals, layout = Totals(train_s=totals.train_s), _layout(update.stretch)
+        seconds = (printed.train_s or 0) + (printed.wait_s or 0)
+        # The time of a round that the log lacks is not known.
+        whole = whole and printed.train_s is not None and update.images_seen - seen <= update.size
+        totals.train_s, seen = totals.train_s + seconds, update.images_seen
+        if update.steady and printed.train_s:
+            totals.images += update.size
+            totals.seconds += seconds
+            totals.wait_s += printed.wait_s or 0
+            waits_known = waits_known and printed.wait_s is not None
+        losses.append(printed.loss)
+        if number % every and number < len(updates) and printed.map50 is None:
+            continue
+        loss = sum(losses) / len(losses)
+        values = {
+            "images_seen": seen,
+            "loss": loss if math.isfinite(loss) else math.nan,
+            "learning_rate": printed.rate if math.isfinite(printed.rate) else None,
+            "map50": printed.map50,
+            "images_per_s": totals.images_per_s,
+            "data_wait_share": totals.data_wait_share if waits_known else None,
+            "train_s": totals.train_s if whole else None,
+        }
+        yield Moment(seen, {key: value for key, value in values.items() if value is not None})
+        losses = []
+
+
+def _status(stretch: Stretch) -> str | None:
+    launch, last = stretch.launch, stretch.rounds[-1]
+    if launch.ending == "oom":
+        return "oom"
+    if not math.isfinite(last.loss):
+        return "diverged"
+    if launch.ending or (launch.max_batches and last.counter >= launch.max_batches):
+        return "finished"
+    return "interrupted" if launch.max_batches else None
+
+
+def _rate(stretches: list[Stretch]) -> float | None:
+    for stretch in reversed(stretches):
+        written = stretch.launch.written_rate if stretch.has_header else None
+        if written is None:
+            return None
+        # When hank-ai's fork starts again after burn_in, it prints the rate with two decimals.
+        if stretch.launch.fork != "hank" or len(written.partition(".")[2]) != 2:
+            return float(written) or None
+        if stretch.rounds[0].size is None:  # A release that may still have multiplied it by the GPU count.
+            return None
+    return None

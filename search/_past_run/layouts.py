@@ -1,0 +1,144 @@
+"""Works out how many GPUs and images stand behind each line of a log.
+
+The counter gains one per GPU and round, and `images` is the counter times the images of a whole round.
+So on N GPUs it overstates the truth N times, and N must be known first.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from trainers._darknet.log import Launch, Log, Round
+from trainers._errors import bad_input, located
+
+# Of the printed loss.
+_RESOLUTION = {"hank": 1e-3, "alexeyab": 1e-6, "original": 1e-6}
+# Before 2020 the counter rose by one, and caught up with the other GPUs in every fourth round.
+_SHARE_OF_EVEN_STEPS = 0.98
+_MOST_GPUS = 16
+
+
+@dataclass
+class Stretch:
+    """Rounds of one process, on one set of GPUs."""
+
+    launch: Launch
+    rounds: list[Round] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    """The images of each round. They vary under `dynamic_minibatch` alone."""
+    gpus: int = 0
+
+    @property
+    def global_batch(self) -> int:
+        return self.sizes[0]
+
+    @property
+    def has_header(self) -> bool:
+        """Whether what the launch printed at its start is about these rounds."""
+        return self.rounds[0] is self.launch.rounds[0]
+
+
+def stretches_of(log: Log, gpus: int | None, batch: int | None) -> list[Stretch]:
+    """`gpus` and `batch` are the user's word on the last one. They never overrule the log."""
+    given_size = gpus * batch if gpus and batch else None
+    stretches = [stretch for launch in log.launches for stretch in _split(log, launch, given_size)]
+    if not stretches:
+        cause = "its count of images is no multiple of the iteration, as happens beyond 2^31 images"
+        raise bad_input(log.path, log.launches[0].rounds[0].line, cause, "Give the run's --gpus and --batch")
+    for stretch in stretches:
+        stretch.gpus = _shown_gpus(stretch) or 0
+    last = stretches[-1]
+    shown = {stretch.global_batch: stretch.gpus for stretch in stretches if stretch.gpus}
+    last.gpus = last.gpus or gpus or (batch and last.global_batch // batch) or shown.get(last.global_batch, 0)
+    _refuse_contradiction(log, last, gpus, batch)
+    for stretch in reversed(stretches):
+        if not stretch.gpus and last.gpus:  # Darknet goes on from a checkpoint with the same cfg, on any GPUs.
+            stretch.gpus = shown.get(stretch.global_batch) or _whole(
+                stretch.global_batch * last.gpus, last.global_batch
+            )
+        if not stretch.gpus:
+            cause = "the iterations from here are too few, too far apart or too uneven to show the number of GPUs"
+            remedy = "Give the run's --gpus or --batch" if stretch is last else "Import each run from a file of its own"
+            raise bad_input(log.path, stretch.rounds[0].line, cause, remedy)
+    return stretches
+
+
+def _split(log: Log, launch: Launch, given_size: int | None) -> Iterator[Stretch]:
+    """A log that was filtered does not say where a process started, but the images of a round may change there."""
+    stretch, garbled = Stretch(launch), []
+    for one in launch.rounds:
+        size = _size(one, stretch.sizes[-1] if stretch.sizes else given_size)
+        if not size:
+            garbled.append(one.line)
+            continue
+        if stretch.rounds and size != stretch.sizes[-1]:
+            # A new process starts its average from its first loss.
+            restarted = one.loss == one.average or _follows(stretch.rounds[-1], one, launch.fork) is False
+            if restarted:
+                yield stretch
+                stretch = Stretch(launch)
+        stretch.rounds.append(one)
+        stretch.sizes.append(size)
+    if garbled:
+        text = f"an iteration whose images do not fit its number was left out, of {len(garbled):,} in all"
+        log.warnings.append(located(log.path, garbled[0], text))
+    if stretch.rounds:
+        yield stretch
+
+
+def _size(one: Round, expected: int | None) -> int:
+    for size in (one.size, expected):
+        if size and (one.counter * size - one.images) % 2**32 == 0:
+            return size
+    return 0 if one.size else _whole(one.images, one.counter)
+
+
+def _follows(before: Round, after: Round, fork: str) -> bool | None:
+    """Whether no round lies between the two, by the running average of the loss. None if that is too flat to tell."""
+    tolerance = 1.5 * _RESOLUTION[fork] + 1e-6 * abs(after.average)
+    move = 0.1 * (after.loss - before.average)
+    if not math.isfinite(move + after.average) or abs(move) < 3 * tolerance:
+        return None
+    return abs(before.average + move - after.average) <= tolerance
+
+
+def _shown_gpus(stretch: Stretch) -> int | None:
+    """The counter's step, unless lines were left out: every fourth line of one GPU looks much like four GPUs."""
+    pairs = list(pairwise(stretch.rounds))
+    steps = [after.counter - before.counter for before, after in pairs]
+    verdicts = [_follows(*pair, stretch.launch.fork) for pair in pairs]
+    sure = verdicts.count(True) > verdicts.count(False)
+    adjacent = [step for step, verdict in zip(steps, verdicts, strict=True) if verdict]
+    for candidates in (steps if _usual(steps) == 1 else [], adjacent if sure else []):
+        if (step := _usual(candidates)) and stretch.global_batch % step == 0:
+            return step
+    if stretch.has_header and stretch.launch.batch:
+        return _whole(stretch.global_batch, stretch.launch.batch)
+    # Whoever thins a log keeps the iterations alone.
+    unfiltered = stretch.launch.written_rate or all(one.wait_s is not None and not one.size for one in stretch.rounds)
+    step = _usual(steps) if unfiltered else None
+    return step if step and step <= _MOST_GPUS and stretch.global_batch % step == 0 else None
+
+
+def _usual(steps: list[int]) -> int | None:
+    return next((step for step, count in Counter(steps).items() if count >= _SHARE_OF_EVEN_STEPS * len(steps)), None)
+
+
+def _refuse_contradiction(log: Log, last: Stretch, gpus: int | None, batch: int | None) -> None:
+    size = last.global_batch
+    if gpus and gpus != last.gpus:
+        cause = f"shows a GPU count of {last.gpus}, not --gpus {gpus}"
+    elif batch and batch * last.gpus != size:
+        cause = f"has {size} images per update, which --batch {batch} does not give on its GPUs"
+    elif last.gpus and size % last.gpus:
+        cause = f"has {size} images per update, which --gpus {gpus} cannot share"
+    else:
+        return
+    raise bad_input(log.path, last.rounds[0].line, cause, "Correct the flag, or leave it out")
+
+
+def _whole(amount: int, parts: int) -> int:
+    """The quotient if it is a whole number from 1 up, else 0."""
+    return amount // parts if amount > 0 and amount % parts == 0 else 0
