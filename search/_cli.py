@@ -66,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("sweep_file", type=Path, metavar="SWEEP")
     run.add_argument("--out", type=Path, metavar="DIR", help="where results go (default: sweeps/<name>)")
     run.add_argument("--address", metavar="RAY", help="join this Ray cluster (default: RAY_ADDRESS, else start one)")
+    wanted = run.add_mutually_exclusive_group()
+    wanted.add_argument("--wait-for-gpus", type=_count, metavar="N", help="first wait until the cluster has N GPUs")
+    wanted.add_argument("--wait-for-cpus", type=_count, metavar="N", help="the same for a sweep on N CPU ranks")
     run.add_argument("--fresh", action="store_true", help="set aside the sweep in DIR, deleting nothing")
 
     init = command("init", "write a starter sweep.yaml here")

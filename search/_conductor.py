@@ -1,92 +1,134 @@
 """Keeps the record of running trials, and decides what each report means. It knows no scheduler."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from search import _curves
+from search._checkpoints import Checkpoints, images_of
+from search._comparability import refuse_other_conditions
 from search._errors import SweepError
 from search._hardware import count_ranks
 from search._plan import Plan
 from search._policy.pruning import reason_to_prune, rungs
 from search._queue import TrialQueue
-from search._record import Record
+from search._record import Point, Record
 from search._results import Results
+from search._storage.backup import Backup
+from search._terminal import warn
 from search._trial import Lost, Status, Trial
-from trainers._contract import Diverged, Evaluated, Finished, Progress, Report, Started
+from trainers._contract import Checkpoint, Diverged, Evaluated, Finished, Progress, Report, Started
 
-_PLACEMENT_TIMEOUT_S = 600
+_CLOCK_S = 10
+# Even free devices take a moment to get their processes.
+_SHORTEST_WAIT_S = 60
+
+
+@dataclass
+class _Attempt:
+    checkpoint: Path | None
+    waiting_since: float | None = field(default_factory=time.monotonic)
+    """None once it has its devices."""
+    held: list[Progress | Evaluated] = field(default_factory=list)
+    """The last update's reports wait for the weights, so that a trial's score is always that of its file."""
 
 
 class Conductor:
-    def __init__(self, plan: Plan, record: Record, results: Results, notify: Callable[[Trial], None]) -> None:
-        """`notify` hears of a trial when it starts, is evaluated and ends."""
-        self._plan, self._record, self._results, self._notify = plan, record, results, notify
+    def __init__(
+        self,
+        plan: Plan,
+        record: Record,
+        results: Results,
+        notify: Callable[[Trial], None],
+        backup: Backup | None = None,
+    ) -> None:
+        """`notify` hears of a trial when it starts, goes on, is evaluated and ends."""
+        self._plan, self._record, self._results, self._notify, self._backup = plan, record, results, notify, backup
+        self._checkpoints = Checkpoints(results.folder)
+        self._running: dict[str, _Attempt] = {}
+        self._setbacks: Counter[str] = Counter()
+        self._conditions = next((trial.environment for trial in record.trials if trial.environment), None)
+        self._mark_interrupted()
+        self._checkpoints.drop_settled(record.trials)
         self._queue = TrialQueue(plan, record)
-        self._running: dict[str, int] = {}
-        self._unplaced: dict[str, float] = {}
 
     @property
     def exhausted(self) -> bool:
-        """No further trial will start."""
-        return self._queue.exhausted
+        """No further trial will start, not even again."""
+        return not self._running and self._queue.empty
 
     def start_next(self) -> Trial | None:
         trial = self._queue.take([self._record.trial(trial_id) for trial_id in self._running])
-        if trial:
-            self._record.add(trial)
-            self._running[trial.id] = trial.gpus
-            self._unplaced[trial.id] = time.monotonic()
-            self._results.write()
-            self._notify(trial)
+        if trial is None:
+            return None
+        checkpoint = self._checkpoints.newest(trial.id, warn) if trial.restarts else None
+        trial = replace(trial, images_seen=images_of(checkpoint) if checkpoint else 0)
+        self._record.add(trial)
+        self._running[trial.id] = _Attempt(checkpoint)
+        self._publish(trial)
         return trial
 
+    def checkpoint_of(self, trial_id: str) -> str | None:
+        """The path of the one from which a trial that has just started goes on."""
+        return str(path) if (path := self._running[trial_id].checkpoint) else None
+
     def receive(self, trial_id: str, report: Report | Lost) -> bool:
-        """Records the report, and says whether the trial goes on."""
-        record = self._record
-        self._unplaced.pop(trial_id, None)
-        if trial_id not in self._running:
+        """Records the report, and says whether these ranks go on with the trial."""
+        if (attempt := self._running.get(trial_id)) is None:
             return False
+        attempt.waiting_since = None
         match report:
             case Started():
-                facts = {
-                    "device_name": report.device_name,
-                    "precision": report.precision,
-                    "backend": report.backend,
-                }
-                record.update(trial_id, environment=facts | report.versions, card_memory_mib=report.card_memory_mib)
-            case Progress():
-                measures: dict[str, Any] = {key: getattr(report, key) for key in _curves.MEASURES}
-                record.update(
-                    trial_id, _curves.points(trial_id, report), sync_share_by_rank=report.sync_share_by_rank, **measures
-                )
-            case Evaluated():
-                self._evaluated(trial_id, report)
+                self._started(trial_id, report)
+            case Progress() | Evaluated() if report.images_seen >= self._last_image(trial_id):
+                attempt.held.append(report)
+            case Progress() | Evaluated():
+                self._measured(trial_id, report)
+                if isinstance(report, Evaluated):
+                    self._judge(trial_id, report.images_seen)
+            case Checkpoint():
+                self._checkpoints.keep(trial_id, report.images_seen, report.content)
+                del self._setbacks[trial_id]
+                if self._backup:
+                    self._backup.save_soon(trial_id)
             case Finished():
                 self._results.keep_weights(trial_id, report.weights)
-                record.update(trial_id, network_only_images_per_s=report.network_only_images_per_s)
-                self._end(trial_id, "finished", None)
+                self._end(trial_id, "finished", None, network_only_images_per_s=report.network_only_images_per_s)
             case Diverged():
                 self._end(trial_id, "diverged", report.reason)
             case Lost():
-                self._end(trial_id, report.status, report.reason)
+                self._lost(trial_id, report)
         return trial_id in self._running
 
-    def check_placement(self) -> None:
-        """Raises if a trial's devices never came: a node has left, or another job holds them."""
-        if len(self._unplaced) < len(self._running):
-            # Our own trials may be what it waits for.
-            self._unplaced = dict.fromkeys(self._unplaced, time.monotonic())
-        for trial_id, since in self._unplaced.items():
-            if time.monotonic() - since > _PLACEMENT_TIMEOUT_S:
-                wanted = count_ranks(self._running[trial_id], self._plan.hardware.device)
+    def see_capacity(self, ranks: int) -> None:
+        """Nodes that join are used. Those that leave are waited for, which is also what asks an autoscaler for them."""
+        self._queue.capacity = max(self._plan.capacity, ranks)
+
+    def tick(self) -> None:
+        """Call often. Raises if the sweep cannot go on."""
+        if self._backup:
+            self._backup.check()
+        if self._queue.elapsed_s - self._record.facts.get("elapsed_s", 0) > _CLOCK_S:
+            self._record.set_facts(elapsed_s=self._queue.elapsed_s)
+        now, limit = time.monotonic(), max(self._plan.sweep.recovery.wait_for_devices, _SHORTEST_WAIT_S)
+        waiting = {name: each for name, each in self._running.items() if each.waiting_since is not None}
+        for trial_id, attempt in waiting.items():
+            if len(waiting) < len(self._running):  # Our own trials may be what it waits for.
+                attempt.waiting_since = now
+            elif now - (attempt.waiting_since or now) > limit:
+                wanted = count_ranks(self._record.trial(trial_id).gpus, self._plan.hardware.device)
                 raise SweepError(
-                    f"{trial_id} waited {_PLACEMENT_TIMEOUT_S // 60} minutes for {wanted}. "
-                    "See with `ray status` whether a node has left or another job holds them."
+                    f"{trial_id} waited {limit:g} s for {wanted} (recovery.wait_for_devices). "
+                    "See with `ray status` whether a node has left or another job holds them, "
+                    "and run the same command again."
                 )
 
     def check_outcome(self) -> None:
         """Raises if crashes left the sweep with nothing to rank."""
+        self._record.set_facts(elapsed_s=self._queue.elapsed_s, cut_short=self._queue.cut_short)
         trials = self._record.trials
         failed = [trial for trial in trials if trial.status == "failed"]
         if failed and not any(trial.status == "finished" for trial in trials):
@@ -94,31 +136,84 @@ class Conductor:
 
     def interrupt(self) -> None:
         """Records alone: the terminal may be gone."""
-        for trial in self._record.trials:
-            if trial.status == "running":
-                self._record.update(trial.id, status="interrupted", ended_at=time.time())
+        self._record.set_facts(elapsed_s=self._queue.elapsed_s)
+        for trial_id in self._mark_interrupted():
+            if self._backup:
+                self._backup.save_soon(trial_id)
 
-    def _evaluated(self, trial_id: str, report: Evaluated) -> None:
-        record, schedule = self._record, self._plan.schedule
-        trial = record.update(
+    def _mark_interrupted(self) -> list[str]:
+        running = [trial.id for trial in self._record.trials if trial.status == "running"]
+        for trial_id in running:
+            self._record.update(trial_id, status="interrupted", ended_at=time.time())
+        return running
+
+    def _last_image(self, trial_id: str) -> int:
+        return self._plan.schedule.snapped(self._record.trial(trial_id).global_batch).images
+
+    def _started(self, trial_id: str, report: Started) -> None:
+        facts = {"device_name": report.device_name, "precision": report.precision, "backend": report.backend}
+        environment = facts | report.versions
+        refuse_other_conditions(self._plan.hardware.device, self._conditions or environment, environment, trial_id)
+        self._conditions = self._conditions or environment
+        self._record.update(
             trial_id,
-            _curves.points(trial_id, report),
-            map50=report.score.map50,
-            map50_95=report.score.map50_95,
-            ap_per_class=[ap and list(ap) for ap in report.score.per_class],
-            evaluations=[*record.trial(trial_id).evaluations, _curves.evaluation_values(report)],
+            environment=environment,
+            card_memory_mib=report.card_memory_mib,
+            updates=report.images_seen // self._record.trial(trial_id).global_batch,
+            train_s=report.train_s or None,
         )
-        if report.images_seen >= schedule.images:
-            return
+
+    def _measured(self, trial_id: str, report: Progress | Evaluated) -> None:
+        self._record.update(
+            trial_id, _curves.points(trial_id, report), **_changes(self._record.trial(trial_id), report)
+        )
+
+    def _judge(self, trial_id: str, images_seen: int) -> None:
+        trial, plan = self._record.trial(trial_id), self._plan
         self._notify(trial)
-        reached = [rung for rung in rungs(schedule) if 0 <= report.images_seen - rung < trial.global_batch]
-        max_map_drop = self._plan.sweep.goal.max_map_drop
-        if reached and (reason := reason_to_prune(trial, record.trials, reached[-1], max_map_drop)):
+        reached = [rung for rung in rungs(plan.schedule) if 0 <= images_seen - rung < trial.global_batch]
+        drop = plan.sweep.goal.max_map_drop
+        if reached and (reason := reason_to_prune(trial, self._record.trials, reached[-1], drop)):
             self._end(trial_id, "pruned", reason)
 
-    def _end(self, trial_id: str, status: Status, reason: str | None) -> None:
-        trial = self._record.update(trial_id, status=status, reason=reason, ended_at=time.time())
-        self._running.pop(trial_id, None)
+    def _lost(self, trial_id: str, lost: Lost) -> None:
+        self._running[trial_id].held.clear()
+        retries = self._plan.sweep.recovery.retries
+        if lost.status != "failed" or self._setbacks[trial_id] >= (min(1, retries) if lost.raised else retries):
+            self._end(trial_id, lost.status, lost.reason)
+            return
+        warn(f"{trial_id} will be tried again: {lost.summary}")
+        self._setbacks[trial_id] += 1
+        del self._running[trial_id]
+        self._queue.retry(trial_id)
+
+    def _end(self, trial_id: str, status: Status, reason: str | None, **changes: Any) -> None:
+        trial = self._record.trial(trial_id)
+        points: list[Point] = []
+        for report in self._running.pop(trial_id).held:
+            trial = replace(trial, **_changes(trial, report))
+            points += _curves.points(trial_id, report)
+        trial = replace(trial, status=status, reason=reason, ended_at=time.time(), **changes)
+        self._record.add(trial, points)
+        self._checkpoints.drop_settled([trial])
         self._queue.note_end(status)
+        self._publish(trial)
+
+    def _publish(self, trial: Trial) -> None:
+        if self._backup:
+            self._backup.save_now(trial.id)
         self._results.write()
         self._notify(trial)
+
+
+def _changes(trial: Trial, report: Progress | Evaluated) -> dict[str, Any]:
+    if isinstance(report, Progress):
+        return {key: getattr(report, key) for key in (*_curves.MEASURES, "sync_share_by_rank")}
+    if any(earlier["images_seen"] == report.images_seen for earlier in trial.evaluations):
+        return {}  # It has gone back to a checkpoint, and the curves keep their first points too.
+    return {
+        "map50": report.score.map50,
+        "map50_95": report.score.map50_95,
+        "ap_per_class": [ap and list(ap) for ap in report.score.per_class],
+        "evaluations": [*trial.evaluations, _curves.evaluation_values(report)],
+    }

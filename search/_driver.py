@@ -1,66 +1,133 @@
-"""Sees one sweep through, and leaves its folder and MLflow in order however it ends."""
+"""Sees one run of a sweep through, and leaves its folder, its storage and MLflow in order however it ends."""
 
-import os
-from contextlib import AbstractContextManager, closing
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from search import _terminal as terminal
 from search._conductor import Conductor
+from search._diagnosis import diagnose
 from search._errors import SweepError
-from search._folder import claimed
+from search._folder import naming_a_full_disk, reserve
 from search._interrupts import raise_on_signals
 from search._mlflow.location import Store, ui_command
 from search._mlflow.mirror import Mirror, open_experiment
+from search._opening import Origin, opened
 from search._plan import Plan
-from search._provenance import first_facts
 from search._record import Record
+from search._report import write_report
+from search._report.samples import write_samples
 from search._results import Results
+from search._storage.backup import Backup
+from trainers._data.staging import Manifest
 from trainers._errors import InputError, bad_input
 
+# How long a finished sweep waits for a service that is down. The next run would catch it up too.
+_PATIENCE_S = 60
 
-def drive(plan: Plan, folder: Path, fresh: bool, ray: AbstractContextManager[object]) -> None:
-    """Ray is usable inside `ray`, and leaving it ends every rank."""
-    store = Store.named(plan.sweep.tracking_uri)
+
+def drive(
+    plan: Plan,
+    origin: Origin,
+    described: Mapping[str, Any],
+    staged: Manifest | None,
+    ray: AbstractContextManager[object],
+) -> None:
+    """Ray is usable inside `ray`, and leaving it ends every rank. `staged` is for ranks on other machines."""
+    folder, earlier = origin.folder, origin.facts
+    store = Store.named(plan.sweep.tracking_uri, earlier["mlflow"]["tracking_uri"] if earlier else None)
     if store.database and store.database.resolve().is_relative_to(folder.resolve()):
         cause = f"the MLflow store would lie inside the sweep's folder {folder}, which --fresh sets aside"
         raise bad_input(store.database, None, cause, "Choose another tracking_uri or another --out")
-    client, experiment_id = open_experiment(store, plan.sweep.name)
-    with (
-        claimed(folder, fresh) as aside,
-        closing(Record.create(folder, first_facts(plan, store, experiment_id))) as record,
-    ):
-        if aside:
-            terminal.say(f"The earlier sweep is now in {os.path.relpath(aside)}")
-        results = Results(plan, record, folder)
-        mirror = Mirror(client, store, record, terminal.warn)
-        display = terminal.ProgressDisplay(plan, record)
-        conductor = Conductor(plan, record, results, display.notify)
+    # A store that has worked before is down. Any other is more likely misnamed.
+    if not earlier or earlier["mlflow"]["tracking_uri"] != store.public_uri:
+        experiment = open_experiment(store, plan.sweep.name)[1]
+        described = {**described, "mlflow": {"tracking_uri": store.public_uri, "experiment_id": experiment}}
+    with naming_a_full_disk(folder), opened(origin, described) as (record, backup):
+        _Run(plan, record, folder, store, backup).go(staged, ray)
+
+
+class _Run:
+    def __init__(self, plan: Plan, record: Record, folder: Path, store: Store, backup: Backup | None) -> None:
+        self._plan, self._record, self._folder, self._backup = plan, record, folder, backup
+        self._results = Results(plan, record, folder)
+        self._mirror = Mirror(store, record, terminal.warn)
+        self._display = terminal.ProgressDisplay(plan, record)
+        self._conductor = Conductor(plan, record, self._results, self._display.notify, backup)
+
+    def go(self, staged: Manifest | None, ray: AbstractContextManager[object]) -> None:
+        results, backup = self._results, self._backup
+        with backup.following() if backup else nullcontext():
+            try:
+                self._train(staged, ray)
+                self._conductor.check_outcome()
+                results.conclude()
+                tracked = self._mirror.conclude(results.predictions(), results.model(), _PATIENCE_S)
+                results.write()  # Now with every run id.
+                files = [*results.files(), *self._report()]
+                tracked = self._mirror.close(files, _PATIENCE_S if tracked else 0) and tracked
+            except BaseException as error:
+                self._stop(error)
+                raise
+        saved = backup.close(files, _PATIENCE_S) if backup else True
+        self._summarize(files)
+        if lacking := [name for name, whole in (("MLflow", tracked), ("storage", saved)) if not whole]:
+            raise SweepError(
+                f"the sweep finished and {self._folder} is whole, but its copy in {' and '.join(lacking)} is not. "
+                "Run the same command again to catch up; no trial will be repeated."
+            )
+
+    def _train(self, staged: Manifest | None, ray: AbstractContextManager[object]) -> None:
+        with ExitStack() as stack:
+            if trials := self._record.trials:
+                budget = self._plan.sweep.budget.trials
+                terminal.say(f"Resuming {self._folder}: {terminal.progress_line(trials, budget, None)}")
+            if self._conductor.exhausted:
+                return
+            stack.enter_context(reserve(self._folder))
+            self._results.reopen()
+            for context in (self._mirror.following(), self._display.shown(), ray):
+                stack.enter_context(context)
+            raise_on_signals()
+            from search._ray.tuning import run_trials  # Only now: `ray` sets variables that imports read.
+
+            run_trials(self._plan, self._conductor, staged)
+
+    def _stop(self, error: BaseException) -> None:
+        if self._record.facts["status"] != "finished":
+            self._record.endure()
+            self._record.set_facts(status="interrupted", reason=_why(error))
+            self._conductor.interrupt()
+        ours = not (self._backup and self._backup.superseded)  # Otherwise another driver writes to the runs.
+        if ours:
+            self._mirror.catch_up()
+        with suppress(OSError):
+            self._results.write()
+        if ours:
+            self._mirror.close(self._results.files(), 0)
+        if self._backup:
+            self._backup.close([], 0)
+
+    def _report(self) -> list[Path]:
         try:
-            results.write()
-            with mirror.following(), display.shown(), ray:
-                raise_on_signals()
-                from search._ray.tuning import run_trials  # Only now: `ray` sets variables that imports read.
+            if model := self._results.model():
+                write_samples(self._folder, self._plan.inputs.project, model[1])
+        except InputError as error:
+            terminal.warn(f"the report has no sample detections: {error}")
+        return write_report(self._folder)
 
-                run_trials(plan, conductor)
-            conductor.check_outcome()
-            results.conclude()
-        except BaseException as error:
-            record.set_facts(status="interrupted", best=None, reason=_why(error))
-            conductor.interrupt()
-            raise
-        finally:
-            mirror.catch_up()
-            results.write()  # Now with every run id.
-            tracked = mirror.close(results.predictions(), results.files())
-
+    def _summarize(self, files: list[Path]) -> None:
+        results, record = self._results, self._record
         ranking = results.ranking()
-        terminal.say(f"\n{terminal.result_table(plan, record.trials, ranking)}\n\n{record.facts['reason']}")
-        if ranking.best:
-            terminal.say("\n".join(results.caveats()))
-        terminal.say(f"\nIn {folder}: {', '.join(path.name for path in results.files())}")
-        terminal.say(f"Open MLflow: {ui_command(folder)}")
-    if not tracked:
-        raise SweepError(f"the sweep finished and {folder} is whole, but MLflow lacks part of it.")
+        terminal.show_findings(diagnose(record))
+        terminal.say(f"\n{terminal.result_table(self._plan, record.trials, ranking)}\n\n{record.facts['reason']}")
+        if handover := results.handover():
+            terminal.say("\n".join([*results.caveats(), "", "To train the winner in Darknet:", f"  {handover[0]}"]))
+            for departure in handover[1]:
+                terminal.say(f"  {departure}")
+        terminal.say(f"\nIn {self._folder}: {', '.join(path.name for path in files)}")
+        terminal.say(f"Open MLflow: {ui_command(self._folder)}")
 
 
 def _why(error: BaseException) -> str:

@@ -1,69 +1,125 @@
-"""Claims the folder of a sweep."""
+"""Names the parts of a sweep's folder, and holds it against other drivers."""
 
+import errno
+import os
 import re
 import shutil
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from search import _record
-from trainers._errors import bad_input
+from search._errors import SweepError
+from trainers._errors import InputError, bad_input
 
-_LOCK = ".lock"
+_LOCK, _RESERVE = ".lock", ".reserve"
+_RESERVE_BYTES = 8 * 2**20
+_PARTIAL = ".*.partial"
+
+
+def folder_name(name: str) -> str:
+    """A sweep's name is free text, and must not lead out of the folder above."""
+    return re.sub(r"[^\w.+ -]", "_", name).strip(". ") or "sweep"
 
 
 def default_folder(name: str) -> Path:
-    """A name is free text, and must not lead out of `sweeps/`."""
-    return Path("sweeps", re.sub(r"[^\w.+ -]", "_", name).strip(". ") or "sweep")
+    return Path("sweeps", folder_name(name))
 
 
-def check_folder(folder: Path, fresh: bool) -> bool:
-    """Whether it holds a sweep to set aside. Raises if a sweep cannot start there. Changes nothing."""
+def weights_path(folder: Path, trial_id: str) -> Path:
+    return folder / "trials" / f"{trial_id}.weights"
+
+
+def holds_sweep(folder: Path) -> bool:
+    """Raises if a sweep cannot run there. Changes nothing."""
     try:
-        names = {path.name for path in folder.iterdir()} - {_LOCK} if folder.exists() else set()
+        paths = set(folder.iterdir()) - set(folder.glob(_PARTIAL)) if folder.exists() else set()
     except OSError as error:
-        raise bad_input(folder, None, f"cannot hold a sweep: {error.strerror}", "Choose another --out") from error
-    if names and _record.FILE_NAME not in names:
+        raise _unusable(folder, error) from error
+    names = {path.name for path in paths}
+    # With the lock and no record, it holds what a driver left that was killed while it set the folder up.
+    if names and not names & {_record.FILE_NAME, _LOCK}:
         raise bad_input(folder, None, "holds files that are not a sweep's", "Give a new or empty folder as --out")
-    if names and not fresh:
-        remedy = "Add --fresh to set it aside and start again, or choose another --out"
-        raise bad_input(folder, None, "already holds a sweep, and this version cannot resume one", remedy)
-    return bool(names)
+    if has_driver(folder):
+        raise _taken(folder)
+    return _record.FILE_NAME in names
+
+
+def has_driver(folder: Path) -> bool:
+    if not (folder / _LOCK).exists():
+        return False
+    try:
+        with FileLock(folder / _LOCK, timeout=0.2):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
 
 
 @contextmanager
-def claimed(folder: Path, fresh: bool) -> Iterator[Path | None]:
-    """Holds `folder`, empty, against other drivers. Yields where its earlier sweep went, if it had one."""
-    aside = None
-    if check_folder(folder, fresh):
-        with _locked(folder):
-            real = folder.resolve()
-            aside = next(p for n in count(1) if not (p := real.with_name(f"{real.name}.old{n}")).exists())
-            aside.mkdir()
-            # The folder itself stays: it may be a link, a mount point or the working directory.
-            for path in sorted(folder.iterdir(), key=lambda path: path.name == _record.FILE_NAME):
-                if path.name != _LOCK:
-                    shutil.move(path, aside)
-    with _locked(folder):
-        check_folder(folder, fresh=False)
-        yield aside
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / _LOCK, blocking=False)
+def claimed(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK, timeout=2)  # `status` holds it for a moment.
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
-        remedy = "Wait for it, stop it, or choose another --out"
-        raise bad_input(folder, None, "another process is running the sweep here", remedy) from error
+        raise _taken(folder) from error
     except OSError as error:
-        raise bad_input(folder, None, f"cannot hold a sweep: {error.strerror}", "Choose another --out") from error
+        raise _unusable(folder, error) from error
     try:
+        for leftover in folder.rglob(_PARTIAL):
+            leftover.unlink()
         yield
     finally:
         lock.release()
+
+
+def set_aside(folder: Path) -> Path | None:
+    """Empties a claimed folder, and says where its content went."""
+    paths = [path for path in folder.iterdir() if path.name not in (_LOCK, _RESERVE)]
+    if not paths:
+        return None
+    real = folder.resolve()
+    aside = next(p for n in count(1) if not (p := real.with_name(f"{real.name}.old{n}")).exists())
+    aside.mkdir()
+    # The folder itself stays: it may be a link, a mount point or the working directory. The record goes first,
+    # so that a sweep that has lost half of its files is never resumed.
+    for path in sorted(paths, key=lambda path: path.name != _record.FILE_NAME):
+        shutil.move(path, aside)
+    return aside
+
+
+@contextmanager
+def reserve(folder: Path) -> Iterator[None]:
+    """Holds some space until it is left, so that a full disk still has room to record the sweep's stop."""
+    path = folder / _RESERVE
+    try:
+        path.write_bytes(os.urandom(_RESERVE_BYTES))  # A compressing file system would give zeros no room.
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if not (full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL):
+            raise
+        place = getattr(error, "filename", None) or folder
+        raise SweepError(f"{place}: the disk is full. Make room and run the same command again.") from None
+
+
+def _taken(folder: Path) -> InputError:
+    remedy = "Wait for it, stop it, or choose another --out"
+    return bad_input(folder, None, "another process is running the sweep here", remedy)
+
+
+def _unusable(folder: Path, error: OSError) -> InputError:
+    return bad_input(folder, None, f"cannot hold a sweep: {error.strerror}", "Choose another --out")

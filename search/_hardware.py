@@ -20,6 +20,8 @@ class Hardware:
     gpu_uuids: tuple[str, ...] = ()
     """The chosen cards, where the one node is this machine."""
     notes: tuple[str, ...] = ()
+    model: str | None = None
+    """Ray's name for the cards of a cluster."""
 
     @property
     def device(self) -> Device:
@@ -40,6 +42,18 @@ class Hardware:
         if self.device == "cuda":
             return sum(min(node.gpus, node.cpus // cpus_per_rank) for node in self.nodes)
         return sum(node.cpus // cpus_per_rank for node in self.nodes)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The ranks that a cluster should have room for before a sweep is planned."""
+
+    device: Device | None
+    """None if either will do."""
+    model: str | None
+    ranks: int
+    cpus: int
+    """Per rank."""
 
 
 def count_ranks(count: int, device: Device) -> str:

@@ -1,6 +1,8 @@
 """Settles what a sweep may try, from its input and the hardware."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from search._hardware import Hardware, count_ranks
 from search._inputs import Inputs
@@ -8,7 +10,7 @@ from search._policy import space as spaces
 from search._policy.pruning import rungs
 from search._policy.ranking import Workload
 from search._policy.space import Candidate, Space
-from search._scaling import Baseline
+from search._scaling import Baseline, scaled_for
 from search._sweep_file import Sweep
 from search._trial import Role, Trial
 from trainers._contract import Layout, TrialSpec
@@ -18,6 +20,7 @@ from trainers._errors import located
 # More CPU ranks than this teach nothing about GPUs, so the default range stops here.
 _MOST_DEFAULT_CPU_RANKS = 4
 _LARGEST_USUAL_DROP = 0.2
+_LONGEST_PULSE_S = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +54,17 @@ class Plan:
             seed=trial.seed,
             precision=self.sweep.precision,
             cpus=self.cpus_per_gpu,
+            checkpoint_s=self.sweep.recovery.checkpoint_interval,
+            pulse_s=min(_LONGEST_PULSE_S, self.sweep.recovery.stall_timeout / 4),
         )
 
 
-def make_plan(inputs: Inputs, hardware: Hardware) -> Plan:
+def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | None = None) -> Plan:
+    """With the facts of an `earlier` run, what followed from its hardware stays as it was."""
+    if earlier and inputs.sweep.cpus_per_gpu is None:
+        inputs = replace(
+            inputs, sweep=inputs.sweep.model_copy(update={"cpus_per_gpu": earlier["sweep"]["cpus_per_gpu"]})
+        )
     sweep, file, project = inputs.sweep, inputs.file, inputs.project
     warnings = [*inputs.cfg.warnings, *project.dataset.warnings, *hardware.notes]
 
@@ -75,6 +85,9 @@ def make_plan(inputs: Inputs, hardware: Hardware) -> Plan:
         warn(["budget", "images"], f"{text}. Raise max_batches and steps instead")
     if (drop := sweep.goal.max_map_drop) > _LARGEST_USUAL_DROP:
         warn(["goal", "max_map_drop"], f"max_map_drop {drop:g} allows {100 * drop:g} points of mAP; one point is 0.01")
+    if (scaled := scaled_for(inputs.cfg)) and scaled != (sweep.recipe.gpus, sweep.recipe.fork):
+        text = f"the cfg's first line says that it was scaled for {{gpus: {scaled[0]}, fork: {scaled[1]}}}"
+        warn(["recipe"], f"{text}. If that is how it is run, give those as recipe")
     if sweep.budget.confirm_seeds:
         warn(["budget", "confirm_seeds"], "confirm_seeds is not applied: this version reruns no trial")
 
@@ -84,7 +97,10 @@ def make_plan(inputs: Inputs, hardware: Hardware) -> Plan:
         for value in sorted(set(searched) - {getattr(layout, key) for layout in layouts}):
             warn(["search", key], f"{key} {value} gives no layout with a whole micro-batch, and is left out")
     controls: list[tuple[Role, Candidate]] = [("baseline", Candidate(baseline.layout, 1.0))]
-    if linear := spaces.linear_layout(baseline.layout, layouts):
+    linear = spaces.linear_layout(baseline.layout, layouts)
+    if earlier:
+        linear = Layout(**earlier["controls"]["linear"]) if "linear" in earlier["controls"] else None
+    if linear:
         controls.append(("linear", Candidate(linear, 1.0)))
     if sweep.budget.trials < len(controls):
         cause = "the baseline and the linear rule alone take 2 trials"

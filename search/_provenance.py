@@ -1,23 +1,22 @@
 """Describes a sweep for its record."""
 
 import hashlib
-import time
-import uuid
 from importlib import metadata
 from typing import Any
 
-from search._mlflow.location import Store
 from search._plan import Plan
+from trainers._data.staging import Manifest
 
 _LIBRARIES = ("yolosweep", "ray", "optuna", "mlflow", "faster-coco-eval", "opencv-python-headless", "numpy")
 
 
-def first_facts(plan: Plan, store: Store, experiment_id: str) -> dict[str, Any]:
-    """What identifies the sweep, so that its trials can be told from incomparable ones."""
-    inputs = plan.inputs
+def describe(plan: Plan, manifest: Manifest) -> dict[str, Any]:
+    """The facts that follow from the input and the hardware. Each run states them anew."""
+    inputs, dataset = plan.inputs, plan.inputs.project.dataset
     fingerprints = {
         "cfg_sha256": hashlib.sha256(inputs.cfg.text.encode()).hexdigest(),
-        "dataset_sha256": inputs.project.dataset.fingerprint(),
+        "dataset_sha256": dataset.fingerprint(),
+        "images_sha256": manifest.digest,
     }
     if weights := inputs.project.weights:
         fingerprints["weights_sha256"] = hashlib.sha256(weights.to_bytes()).hexdigest()
@@ -26,14 +25,15 @@ def first_facts(plan: Plan, store: Store, experiment_id: str) -> dict[str, Any]:
     for key in ("gpus", "global_batch", "subdivisions"):
         sweep["search"][key] = sorted({getattr(layout, key) for layout in plan.space.layouts})
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+    splits = {"train": dataset.train, "val": dataset.val}
     return {
-        "sweep_id": uuid.uuid4().hex,
-        "status": "running",
-        "started_at": time.time(),
         "sweep": sweep,
+        "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
+        "hardware": {"device": plan.hardware.device, "model": plan.hardware.model, "ranks": plan.capacity},
+        "workload": vars(plan.workload),
         "cfg": inputs.cfg.text,
-        "classes": inputs.project.dataset.classes,
+        "classes": list(dataset.classes),
+        "dataset": {name: {"images": len(split), "boxes": len(split.boxes)} for name, split in splits.items()},
         "fingerprints": fingerprints,
         "versions": {name: library.version for name, library in installed.items() if library},
-        "mlflow": {"tracking_uri": store.public_uri, "experiment_id": experiment_id},
     }

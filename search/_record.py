@@ -4,7 +4,8 @@ import json
 import math
 import sqlite3
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Record:
             raise bad_input(folder, None, f"holds no sweep: {FILE_NAME} is missing", "Give a sweep's folder")
         self._lock = threading.RLock()
         self._watchers: list[set[str]] = []
+        self._enduring = False
         try:
             self._database = sqlite3.connect(path, _BUSY_TIMEOUT_S, check_same_thread=False)
             [(version,)] = self._database.execute("PRAGMA user_version")
@@ -89,9 +91,13 @@ class Record:
         with self._lock:
             self._database.close()
 
+    def endure(self) -> None:
+        """From now on a change that the disk refuses holds in memory alone, so that MLflow still hears of it."""
+        self._enduring = True
+
     def set_facts(self, **facts: Any) -> None:
         with self._lock:
-            with self._database:
+            with self._writing():
                 _write_facts(self._database, facts)
             self.facts = self.facts | facts
 
@@ -137,8 +143,17 @@ class Record:
     def _decoded(self, table: str) -> list[tuple[str, Any]]:
         return [(key, json.loads(text)) for key, text in self._database.execute(f"SELECT * FROM {table}").fetchall()]
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._database:
+                yield
+        except sqlite3.OperationalError:
+            if not self._enduring:
+                raise
+
     def _store(self, trial: Trial, points: Iterable[Point]) -> Trial:
-        with self._database:
+        with self._writing():
             _write_trial(self._database, trial, points)
         self._trials[trial.id] = trial
         for watcher in self._watchers:

@@ -1,68 +1,92 @@
 """Writes what a sweep leaves in its folder, from the record."""
 
 import json
-from dataclasses import asdict
+import os
 from pathlib import Path
+from textwrap import indent
 
+from search._folder import weights_path
+from search._handover import darknet_caveats, darknet_command
 from search._hardware import count_ranks
 from search._plan import Plan
-from search._policy.ranking import Ranking, rank
+from search._policy.ranking import Projection, Ranking, rank
 from search._record import Record
-from search._scaling import scaled_cfg
+from search._scaling import scaled_cfg, scaling_note
 from search._trial import Trial
 from search._verdict import caveats, explain
-from trainers._files import write_atomically
+from trainers._files import read_bytes, write_atomically
 
-_RESULT, _BEST_CFG, _BEST_WEIGHTS = "result.json", "best.cfg", "best.weights"
+RESULT = "result.json"
+_BEST_CFG, _BEST_WEIGHTS = "best.cfg", "best.weights"
 _FORMAT = 1
 
 
 class Results:
     def __init__(self, plan: Plan, record: Record, folder: Path) -> None:
-        self._plan, self._record, self._folder = plan, record, folder
+        self._plan, self._record, self.folder = plan, record, folder
+        self._texts: dict[str, tuple[Trial, str]] = {}
 
     def ranking(self) -> Ranking:
         return rank(self._record.trials, self._plan.workload, self._plan.sweep.goal)
 
     def predictions(self) -> dict[str, dict[str, float | None]]:
-        """By trial. Only a finished one stands for a whole training, and CPU ranks use no GPU-hours."""
-        projections, predictions = self.ranking().projections, {}
-        for trial in self._record.trials:
-            known = projections.get(trial.layout) if trial.status == "finished" else None
-            predictions[trial.id] = {
-                "predicted_time_s": known.time if known else None,
-                "predicted_gpu_hours": known.gpu_hours if known and trial.device == "cuda" else None,
-                "predicted_energy_j": known.energy if known else None,
-                "predicted_cost": known.cost if known else None,
-            }
-        return predictions
+        """By trial. Only a finished one stands for a whole training."""
+        projections = self.ranking().projections
+        return {
+            trial.id: self._predicted(projections.get(trial.layout) if trial.status == "finished" else None)
+            for trial in self._record.trials
+        }
 
     def caveats(self) -> list[str]:
         return caveats(self._plan, self._record.trials, self._record.facts.get("cut_short"))
 
+    def model(self) -> tuple[Path, Path] | None:
+        """The winner's cfg and weights."""
+        return (self.folder / _BEST_CFG, self.folder / _BEST_WEIGHTS) if self._record.facts.get("best") else None
+
     def files(self) -> list[Path]:
-        names = [_RESULT, *([_BEST_CFG, _BEST_WEIGHTS] if self._record.facts.get("best") else [])]
-        return [self._folder / name for name in names]
+        return [self.folder / RESULT, *(self.model() or ())]
 
     def keep_weights(self, trial_id: str, weights: bytes) -> None:
-        path = self._weights_of(trial_id)
+        path = weights_path(self.folder, trial_id)
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, weights)
+
+    def reopen(self) -> None:
+        """An earlier verdict no longer holds. Its files stay until there is a new one."""
+        self._record.set_facts(status="running", best=None, reason=None, cut_short=None, caveats=[])
+        self.write()
 
     def conclude(self) -> None:
         """Names the winner of a sweep that ran to its end, and writes its files."""
         ranking = self.ranking()
         if best := ranking.best:
-            write_atomically(self._folder / _BEST_CFG, self._cfg_of(best).encode())
-            write_atomically(self._folder / _BEST_WEIGHTS, self._weights_of(best.id).read_bytes())
+            write_atomically(self.folder / _BEST_WEIGHTS, read_bytes(weights_path(self.folder, best.id)))
+            write_atomically(self.folder / _BEST_CFG, self._cfg_of(best).encode())
+        else:
+            for name in (_BEST_CFG, _BEST_WEIGHTS):
+                (self.folder / name).unlink(missing_ok=True)
         reason = explain(self._plan, self._record.trials, ranking)
-        self._record.set_facts(status="finished", best=best and best.id, reason=reason)
+        self._record.set_facts(status="finished", best=best and best.id, reason=reason, caveats=self.caveats())
         self.write()
+
+    def handover(self) -> tuple[str, list[str]] | None:
+        """The command that trains the winner in Darknet, and where Darknet departs from what was measured."""
+        if not (best := self._record.facts.get("best")):
+            return None
+        inputs, sweep, layout = self._plan.inputs, self._plan.sweep, self._record.trial(best).layout
+        data, weights = (
+            name and os.path.normpath(inputs.file.path.parent / name) for name in (sweep.data, sweep.weights)
+        )
+        data = data if data and sweep.data != "demo" else sweep.data
+        fork, cfg = sweep.recipe.fork, str(self.folder / _BEST_CFG)
+        command = darknet_command(data, cfg, weights, layout.gpus, fork, sweep.devices)
+        return command, darknet_caveats(inputs.project.recipe, layout, fork, data=data, weights=weights)
 
     def write(self) -> None:
         plan, facts, trials = self._plan, self._record.facts, self._record.trials
-        predictions = self.predictions()
         roles = {trial.role: trial.id for trial in trials}
+        command, departures = self.handover() or (None, [])
         document = {
             "format": _FORMAT,
             "name": plan.sweep.name,
@@ -73,25 +97,45 @@ class Results:
             "reason": facts.get("reason"),
             "caveats": self.caveats(),
             "warnings": plan.warnings,
+            "darknet_command": command,
+            "darknet_caveats": departures,
             "goal": plan.sweep.goal.model_dump(),
             "trial_images": plan.schedule.images,
             "recipe_images": plan.workload.images,
             "mlflow": facts["mlflow"],
-            "trials": [
-                asdict(trial) | {"micro_batch": trial.layout.micro_batch} | predictions[trial.id] for trial in trials
-            ],
         }
-        write_atomically(self._folder / _RESULT, json.dumps(document, indent=2, allow_nan=False).encode() + b"\n")
+        # This runs twice per trial, so the text of each trial and of each layout's predictions is made once.
+        predicted = {layout: _members(self._predicted(each)) for layout, each in self.ranking().projections.items()}
+        unknown = _members(self._predicted(None))
+        entries = (
+            f"\n    {{\n{self._text_of(trial)},\n"
+            f"{predicted.get(trial.layout, unknown) if trial.status == 'finished' else unknown}\n    }}"
+            for trial in trials
+        )
+        text = f'{{\n{_members(document, "")},\n  "trials": [{",".join(entries)}\n  ]\n}}\n'
+        write_atomically(self.folder / RESULT, text.encode())
 
-    def _weights_of(self, trial_id: str) -> Path:
-        return self._folder / "trials" / f"{trial_id}.weights"
+    def _predicted(self, known: Projection | None) -> dict[str, float | None]:
+        """CPU ranks use no GPU-hours."""
+        return {
+            "predicted_time_s": known.time if known else None,
+            "predicted_gpu_hours": known.gpu_hours if known and self._plan.hardware.device == "cuda" else None,
+            "predicted_energy_j": known.energy if known else None,
+            "predicted_cost": known.cost if known else None,
+        }
+
+    def _text_of(self, trial: Trial) -> str:
+        if trial.id not in self._texts or self._texts[trial.id][0] is not trial:
+            self._texts[trial.id] = trial, _members(vars(trial) | {"micro_batch": trial.layout.micro_batch})
+        return self._texts[trial.id][1]
 
     def _cfg_of(self, trial: Trial) -> str:
         inputs, fork = self._plan.inputs, self._plan.sweep.recipe.fork
-        note = (
-            f"Scaled by yolosweep for {count_ranks(trial.gpus, 'cuda')} and the {fork} fork of Darknet, "
-            "and right for those alone.\n"
-            f"It gives a global batch of {trial.global_batch} and an applied rate of {trial.learning_rate:g}, "
-            f"as in trial {trial.id} on {count_ranks(trial.gpus, trial.device)}."
-        )
+        origin = f"as in trial {trial.id} on {count_ranks(trial.gpus, trial.device)}"
+        note = scaling_note(trial.layout, trial.learning_rate, fork, origin)
         return scaled_cfg(inputs.cfg, inputs.project.recipe, trial.layout, trial.learning_rate, fork, note)
+
+
+def _members(values: object, margin: str = "    ") -> str:
+    """A JSON object without its braces."""
+    return indent(json.dumps(values, indent=2, allow_nan=False)[2:-2], margin)

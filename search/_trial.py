@@ -7,6 +7,8 @@ from trainers._contract import Device, Layout
 
 Role = Literal["baseline", "linear", "search"]
 Status = Literal["running", "finished", "pruned", "oom", "diverged", "failed", "interrupted"]
+UNSETTLED = ("running", "interrupted", "failed")
+"""A later run takes these up again. The others are results, and never change."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,3 +70,11 @@ class Lost:
 
     status: Status
     reason: str
+    raised: bool = False
+    """The trainer itself raised it, and would most likely do so again."""
+
+    @property
+    def summary(self) -> str:
+        """One line of the reason."""
+        lines = self.reason.strip().splitlines() or [""]
+        return (lines[-1] if self.raised else next((x for x in lines if "died" in x), lines[-1])).strip()[:200]

@@ -49,7 +49,13 @@ def explain(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
 
 def caveats(plan: Plan, trials: Sequence[Trial], cut_short: str | None) -> list[str]:
     """What the verdict does not show."""
-    notes = [cut_short] if cut_short else []
+    notes = [f"Only {len(trials)} of {plan.sweep.budget.trials} trials ran: {cut_short}."] if cut_short else []
+    roles = {trial.role for trial in trials}
+    unfit = [trial.id for trial in trials if trial.status == "interrupted" and trial.gpus > plan.capacity]
+    unfit += [role for role, control in plan.controls if role not in roles and control.layout.gpus > plan.capacity]
+    if unfit:
+        room = count_ranks(plan.capacity, plan.hardware.device)
+        notes.append(f"These need more than the {room} that were left, and wait for a later run: {', '.join(unfit)}.")
     if crashed := [trial for trial in trials if trial.status == "failed"]:
         names = ", ".join(f"{trial.id} on {count_ranks(trial.gpus, trial.device)}" for trial in crashed)
         notes.append(f"These crashed and were not compared; result.json says why: {names}.")

@@ -7,10 +7,15 @@ import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
+
+from search._ray.job import lasting
 
 _DEFAULT_URI = "sqlite:///mlruns/mlflow.db"
 _SQLITE = "sqlite:///"
-_CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
+# Up to the last @ of the address: a password may hold a slash that nobody has escaped.
+_CREDENTIALS = re.compile(r"(?<=://)\S*@")
+_SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,10 +24,14 @@ class Store:
     """May hold a password. Show and store `public_uri` instead."""
 
     @classmethod
-    def named(cls, uri: str | None) -> "Store":
-        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or _DEFAULT_URI
+    def named(cls, uri: str | None, earlier: str | None = None) -> "Store":
+        """If none is named, a sweep stays with the store of its `earlier` runs, unless that file is gone."""
+        uri = uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if not uri and earlier and ((database := cls(earlier).database) is None or database.exists()):
+            uri = earlier
+        uri = uri or _DEFAULT_URI
         if uri.startswith(_SQLITE):
-            uri = f"{_SQLITE}{Path(uri.removeprefix(_SQLITE)).expanduser().absolute()}"
+            uri = f"{_SQLITE}{lasting(Path(uri.removeprefix(_SQLITE)).expanduser()).absolute()}"
         return cls(uri)
 
     @property
@@ -37,9 +46,22 @@ class Store:
     def is_server(self) -> bool:
         return self.uri.startswith(("http://", "https://"))
 
+    @property
+    def artifacts(self) -> str | None:
+        """A server chooses for itself. For a database, MLflow would choose the working directory."""
+        if self.database:
+            return (self.database.parent / "artifacts").as_uri()
+        is_sql = self.uri.startswith(("postgresql", "mysql", "mssql"))
+        return lasting(Path("mlruns", "artifacts")).absolute().as_uri() if is_sql else None
+
     def without_secrets(self, error: Exception) -> str:
-        text = " ".join(str(error).split())
-        return _CREDENTIALS.sub("", text.replace(self.uri, self.public_uri))[:300]
+        text = _CREDENTIALS.sub("", str(error).replace(self.uri, self.public_uri))
+        secrets = [found[0][:-1].partition(":")[2] for found in _CREDENTIALS.finditer(self.uri)]
+        secrets += [] if self.database else re.findall(r"=([^&]+)", self.uri.partition("?")[2])
+        secrets += [os.environ.get(name, "") for name in _SECRET_VARIABLES]
+        for secret in filter(None, secrets):
+            text = text.replace(secret, "***").replace(unquote(secret), "***")
+        return " ".join(text.split())[:300]
 
 
 def ui_command(folder: Path) -> str:

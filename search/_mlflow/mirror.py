@@ -1,38 +1,35 @@
 """Copies the sweep record to MLflow: a parent run for the sweep, and a child for each trial."""
 
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from time import time
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Run
 
+from search._follower import Follower
+from search._mlflow import labels
 from search._mlflow.location import Store
+from search._mlflow.runs import TrackedRun, milliseconds, runs_of_sweep
 from search._record import Record
 from search._trial import Trial
 from trainers._errors import bad_input
 
-_INTERVAL_S = 3
-_RUN_STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "interrupted": "KILLED"}
-_PARAMS = ("device", "gpus", "global_batch", "subdivisions", "learning_rate", "lr_factor", "seed")
+_RUN_STATUS = {"running": "RUNNING", "finished": "FINISHED", "pruned": "FINISHED", "interrupted": "KILLED"}
 
 
 def open_experiment(store: Store, name: str) -> tuple[MlflowClient, str]:
     """The client and the id of the experiment called `name`. Creates a missing store or experiment."""
     remedy = "Set tracking_uri or MLFLOW_TRACKING_URI to sqlite:///PATH or to a running MLflow server"
     try:
-        artifacts = None
         if store.database:
             store.database.parent.mkdir(parents=True, exist_ok=True)
-            # Otherwise MLflow would put them under the working directory, wherever the database is.
-            artifacts = (store.database.parent / "artifacts").as_uri()
         client = MlflowClient(store.uri)
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
-            return client, client.create_experiment(name, artifacts)
+            return client, client.create_experiment(name, store.artifacts)
     except Exception as error:  # Each kind of store has errors of its own.
         cause = f"the MLflow store cannot be opened: {store.without_secrets(error)}"
         raise bad_input(store.public_uri, None, cause, remedy) from None
@@ -43,142 +40,138 @@ def open_experiment(store: Store, name: str) -> tuple[MlflowClient, str]:
 
 
 class Mirror:
-    """A failure of MLflow never stops a sweep: what was not copied is tried again."""
+    """A failure of MLflow never stops a sweep: what was not copied is tried again.
 
-    def __init__(self, client: MlflowClient, store: Store, record: Record, warn: Callable[[str], None]) -> None:
-        self._client, self._store, self._record, self._warn = client, store, record, warn
-        self._experiment = record.facts["mlflow"]["experiment_id"]
-        self._copied_params = False
-        self._sent: dict[str, int] = defaultdict(int)
-        self._copied: dict[str, tuple[str, dict[str, str]]] = {}
-        self._warned = False
+    It remembers nothing that MLflow could not tell it again, and asks again after every failure.
+    """
 
-    @contextmanager
-    def following(self) -> Iterator[None]:
+    def __init__(self, store: Store, record: Record, warn: Callable[[str], None]) -> None:
+        self._store, self._record = store, record
+        self._follower = Follower(
+            lambda: self._guarded(self._copy),
+            lambda error: warn(f"MLflow is behind the sweep record: {store.without_secrets(error)}"),
+        )
+        self._due = record.watch()
+        self._runs: dict[str | None, TrackedRun] = {}
+        self._facts: object = None
+
+    def following(self) -> AbstractContextManager[None]:
         """Copies in the background, so that a slow store stalls no trial."""
-        stop = threading.Event()
+        return self._follower.following()
 
-        def follow() -> None:
-            while not stop.wait(_INTERVAL_S):
-                self._attempt(self._copy)
+    def catch_up(self, patience_s: float = 0) -> bool:
+        return self._follower.attempt(patience_s=patience_s)
 
-        self._attempt(self._copy)
-        thread = threading.Thread(target=follow, name="mlflow", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+    def conclude(
+        self, summaries: Mapping[str, Mapping[str, float | None]], model: tuple[Path, Path] | None, patience_s: float
+    ) -> bool:
+        """For a finished sweep. `summaries` are metrics by trial, and `model` the winner's cfg and weights."""
 
-    def catch_up(self) -> None:
-        self._attempt(self._copy)
+        def conclude() -> None:
+            self._runs = {}  # A call that timed out may have been carried out since.
+            self._copy()
+            record = self._record
+            for trial in record.trials:
+                self._runs[trial.id].send_summaries(summaries[trial.id], trial.images_seen, time.time())
+            place = {key: value for key, value in record.facts["mlflow"].items() if key != "model_uri"}
+            if model:
+                from search._mlflow.model import log_winner  # It takes seconds to import.
 
-    def close(self, summaries: Mapping[str, Mapping[str, float | None]], artifacts: Sequence[Path]) -> bool:
-        """Ends the parent run, and says whether MLflow has everything. `summaries` are metrics by trial."""
-        self._warned = False
-        return self._attempt(lambda: self._close(summaries, artifacts))
+                run = self._runs[record.facts["best"]].id
+                place["model_uri"] = log_winner(self._client, run, *model, record.facts["classes"])
+            record.set_facts(mlflow=place)
 
-    def _attempt(self, action: Callable[[], None]) -> bool:
+        return self._follower.attempt(lambda: self._guarded(conclude), patience_s)
+
+    def close(self, artifacts: Sequence[Path], patience_s: float) -> bool:
+        """Ends the parent run, and says whether MLflow has everything."""
+
+        def close() -> None:
+            self._copy()
+            parent = self._runs[None]
+            try:
+                for path in artifacts:
+                    self._client.log_artifact(parent.id, str(path))
+            finally:
+                parent.set_state(_RUN_STATUS[self._record.facts["status"]], time.time())
+
+        return self._follower.attempt(lambda: self._guarded(close), patience_s)
+
+    def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except Exception as error:
-            if not self._warned:
-                self._warn(f"MLflow is behind the sweep record: {self._store.without_secrets(error)}")
-            self._warned = True
-            return False
-        return True
+        except BaseException:
+            self._runs = {}
+            raise
 
     def _copy(self) -> None:
         record = self._record
-        parent = self._parent_run()
-        # Trials are read before their points, so that no run ends before its curves are whole.
-        trials = record.trials
-        for trial in record.trials:
-            if trial.mlflow_run_id is None:
-                self._create_run(trial, parent)
-        for trial in trials:
-            points = record.points(trial.id)[self._sent[trial.id] :]
-            # Recorded times make a repeat of this call harmless: MLflow drops identical rows.
-            metrics = [Metric(point.key, point.value, _ms(point.unix_time), point.images_seen) for point in points]
-            self._client.log_batch(self._run_of(trial.id), metrics)
-            self._sent[trial.id] += len(points)
-            if self._copied.get(trial.id) != (trial.status, trial.environment):
-                self._describe(trial)
-                self._copied[trial.id] = trial.status, trial.environment
+        if not self._runs:
+            self._read_runs()
+        if self._facts is not (facts := record.facts):
+            parent = self._runs[None]
+            parent.send(labels.sweep_params(facts), labels.sweep_tags(facts, record.trial))
+            parent.send_inputs(self._datasets())
+            if facts["status"] == "running":
+                parent.set_state("RUNNING", None)
+            self._facts = facts
+        # Those that are due now and no more, so that this ends however fast they change.
+        for trial_id in sorted(self._due.copy(), key=lambda name: (len(name), name)):
+            self._due.discard(trial_id)
+            self._copy_trial(record.trial(trial_id))
 
-    def _parent_run(self) -> str:
-        facts = self._record.facts
-        if "run_id" not in facts["mlflow"]:
-            tags = {
-                "role": "sweep",
-                "sweep_id": facts["sweep_id"],
-                **facts["versions"],
-                **facts["fingerprints"],
-            }
-            run = self._client.create_run(self._experiment, _ms(facts["started_at"]), tags, facts["sweep"]["name"])
-            self._record.set_facts(mlflow=facts["mlflow"] | {"run_id": run.info.run_id})
-            facts = self._record.facts
-        if not self._copied_params:
-            self._client.log_batch(facts["mlflow"]["run_id"], params=list(_flattened(facts["sweep"])))
-            self._copied_params = True
-        return str(facts["mlflow"]["run_id"])
-
-    def _create_run(self, trial: Trial, parent: str) -> None:
-        facts = self._record.facts
-        tags = {
-            "mlflow.parentRunId": parent,
-            "sweep_id": facts["sweep_id"],
-            "trial_id": trial.id,
-            "role": trial.role,
+    def _read_runs(self) -> None:
+        record, facts = self._record, self._record.facts
+        self._client, self._experiment = open_experiment(self._store, facts["sweep"]["name"])
+        found = runs_of_sweep(self._client, self._experiment, facts["sweep_id"])
+        parent = self._pick(found.pop(None, []), facts["started_at"], facts["mlflow"].get("run_id"))
+        tags = labels.sweep_tags(facts, record.trial)
+        runs: dict[str | None, TrackedRun] = {
+            None: parent or self._create(facts["sweep"]["name"], facts["started_at"], tags)
         }
-        name = f"{trial.id} {trial.role}"
-        run = self._client.create_run(self._experiment, _ms(trial.started_at), tags | facts["versions"], name)
-        self._record.update(trial.id, mlflow_run_id=run.info.run_id)
-
-    def _describe(self, trial: Trial) -> None:
-        run = self._run_of(trial.id)
-        params = {key: getattr(trial, key) for key in _PARAMS} | {"micro_batch": trial.layout.micro_batch}
-        tags = {"status": trial.status, **trial.environment}
-        if trial.reason:
-            tags["reason"] = trial.reason[-5000:]
-        self._client.log_batch(run, params=list(_flattened(params)), tags=[RunTag(*tag) for tag in tags.items()])
-        if trial.ended_at:
-            self._client.set_terminated(run, _RUN_STATUS.get(trial.status, "FAILED"), _ms(trial.ended_at))
-
-    def _close(self, summaries: Mapping[str, Mapping[str, float | None]], artifacts: Sequence[Path]) -> None:
-        self._copy()
-        record, parent = self._record, self._parent_run()
-        facts = record.facts
         for trial in record.trials:
-            values = {key: value for key, value in summaries[trial.id].items() if value is not None}
-            self._client.log_batch(self._run_of(trial.id), _metrics(values, trial))
-        tags = {"status": facts["status"], "mlflow.note.content": facts["reason"]}
-        if best := facts.get("best"):
-            tags |= {"best": best, **record.trial(best).environment}
-            self._client.set_tag(self._run_of(best), "best", "true")
-        self._client.log_batch(parent, tags=[RunTag(key, value[:5000]) for key, value in tags.items()])
-        try:
-            for path in artifacts:
-                self._client.log_artifact(parent, str(path))
-        finally:
-            self._client.set_terminated(parent, _RUN_STATUS[facts["status"]])
+            if run := self._pick(found.pop(trial.id, []), trial.started_at, trial.mlflow_run_id):
+                runs[trial.id] = run
+            self._due.add(trial.id)
+        for orphans in found.values():
+            self._pick(orphans, 0, None)
+        if facts["mlflow"].get("run_id") != runs[None].id or facts["mlflow"]["tracking_uri"] != self._store.public_uri:
+            place = {"tracking_uri": self._store.public_uri, "experiment_id": self._experiment, "run_id": runs[None].id}
+            record.set_facts(mlflow=place)
+        self._runs, self._facts = runs, None
 
-    def _run_of(self, trial_id: str) -> str:
-        return str(self._record.trial(trial_id).mlflow_run_id)
+    def _pick(self, runs: list[Run], started_at: float, recorded: str | None) -> TrackedRun | None:
+        """The one that is ours. The others are put out of the way."""
+        ours = None
+        for run in sorted(runs, key=lambda run: (run.info.run_id != recorded, -len(run.data.metrics))):
+            if run.info.start_time == milliseconds(started_at) and ours is None:
+                ours = TrackedRun(self._client, run)
+                continue
+            # It is a twin from a repeated request, or its trial was lost before it reached storage.
+            self._client.set_terminated(run.info.run_id, "KILLED")
+            self._client.delete_run(run.info.run_id)
+        return ours
 
+    def _create(self, name: str, started_at: float, tags: dict[str, str]) -> TrackedRun:
+        return TrackedRun(self._client, self._client.create_run(self._experiment, milliseconds(started_at), tags, name))
 
-def _metrics(values: Mapping[str, float], trial: Trial) -> list[Metric]:
-    return [Metric(key, value, _ms(trial.ended_at or time()), trial.images_seen) for key, value in values.items()]
+    def _copy_trial(self, trial: Trial) -> None:
+        """The trial was read before its points are, so that no run ends before its curves are whole."""
+        record = self._record
+        tags = labels.trial_tags(record.facts, trial, self._runs[None].id)
+        if trial.id not in self._runs:
+            self._runs[trial.id] = self._create(labels.trial_name(trial), trial.started_at, tags)
+        run, status = self._runs[trial.id], _RUN_STATUS.get(trial.status, "FAILED")
+        if trial.mlflow_run_id != run.id:
+            record.update(trial.id, mlflow_run_id=run.id)
+        whole = trial.ended_at and run.has_ended(status, trial.ended_at)
+        run.send(labels.trial_params(trial), tags, None if whole else record.points(trial.id))
+        run.send_inputs(self._datasets())
+        run.set_state(status, trial.ended_at)
 
-
-def _flattened(values: Mapping[str, object], prefix: str = "") -> Iterator[Param]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield Param(prefix + key, str(value))
-
-
-def _ms(unix_time: float) -> int:
-    return round(unix_time * 1000)
+    def _datasets(self) -> list[DatasetInput]:
+        facts = self._record.facts
+        name, digest = Path(facts["sweep"]["data"]).name, facts["fingerprints"]["dataset_sha256"][:32]
+        source, profile = json.dumps({"uri": facts["sweep"]["data"]}), json.dumps(facts["dataset"])
+        dataset = Dataset(name, digest, "local", source, profile=profile)
+        return [DatasetInput(dataset, [InputTag("mlflow.data.context", "train")])]

@@ -4,6 +4,7 @@ The study is rebuilt from the trials for every proposal, because what counts as 
 when the baseline ends. So the record is the only state.
 """
 
+import heapq
 import math
 import random
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from trainers._contract import Layout
 _RANDOM_TRIALS = 4
 # A batch is not tried again above this share of a rate at which it diverged.
 _BACK_OFF = 0.7
+# How many trials the sampler hears of.
+_BEST, _LATEST = 20, 80
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -39,11 +42,11 @@ def propose(
     seed = hash((seed, len(trials))) % 2**32
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed))
     choices = CategoricalDistribution(list(layouts))
-    for trial in trials:
-        if _name(trial.layout) in layouts and trial.status not in ("failed", "interrupted"):
-            # A control may lie outside the searched range, and Optuna would refuse it.
-            factors = FloatDistribution(min(low, trial.lr_factor), max(high, trial.lr_factor), log=True)
-            study.add_trial(_observation(trial, {"layout": choices, "lr_factor": factors}, ranking, goal))
+    telling = [trial for trial in trials if trial.layout in ceilings and trial.status not in ("failed", "interrupted")]
+    for trial in _most_telling(telling, ranking, goal):
+        # A control may lie outside the searched range, and Optuna would refuse it.
+        factors = FloatDistribution(min(low, trial.lr_factor), max(high, trial.lr_factor), log=True)
+        study.add_trial(_observation(trial, {"layout": choices, "lr_factor": factors}, ranking, goal))
     if explore and (untried := sorted(set(ceilings) - {trial.layout for trial in trials})):
         study.enqueue_trial({"layout": _name(random.Random(seed).choice(untried))})
     asked = study.ask()
@@ -75,16 +78,22 @@ def _observation(trial: Trial, distributions: dict[str, BaseDistribution], ranki
     params = {"layout": _name(trial.layout), "lr_factor": trial.lr_factor}
     if trial.status == "running":  # TPE then keeps away from it.
         return create_trial(state=TrialState.RUNNING, params=params, distributions=distributions)
+    violation, value = _standing(trial, ranking, goal)
+    return create_trial(params=params, distributions=distributions, value=value, constraints={"map50": violation})
+
+
+def _standing(trial: Trial, ranking: Ranking, goal: Goal) -> tuple[float, float]:
+    """TPE ranks infeasible trials by their violation: near misses, then pruned trials, then diverged ones."""
     value = objective(trial, ranking.projections, goal)
-    # TPE ranks infeasible trials by their violation: near misses, then pruned trials, then diverged ones.
     penalty = {"finished": 0, "pruned": 2}.get(trial.status, 4)
-    violation = penalty + shortfall(trial, ranking.standard, goal)
-    return create_trial(
-        params=params,
-        distributions=distributions,
-        value=math.inf if value is None else value,
-        constraints={"map50": violation},
-    )
+    return max(0, penalty + shortfall(trial, ranking.standard, goal)), math.inf if value is None else value
+
+
+def _most_telling(trials: list[Trial], ranking: Ranking, goal: Goal) -> list[Trial]:
+    """The best and the latest, so that a proposal costs no more as a sweep grows."""
+    earlier, latest = trials[:-_LATEST], trials[-_LATEST:]
+    best = {trial.id for trial in heapq.nsmallest(_BEST, earlier, key=lambda trial: _standing(trial, ranking, goal))}
+    return [trial for trial in earlier if trial.id in best] + latest
 
 
 def _name(layout: Layout) -> str:

@@ -14,7 +14,8 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from search._hardware import Hardware, Node
+from search._hardware import Hardware
+from search._ray.job import job_environment
 from trainers._errors import bad_input
 
 # Holds the dataset's index, the starting weights and the weights of trials that have just finished.
@@ -60,27 +61,30 @@ def started(hardware: Hardware) -> Iterator[None]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[Hardware]:
+def joined(address: str) -> Iterator[None]:
     """Leaving removes our actors and nothing else."""
     _check_reachable(address)
     _switch_off_telemetry()
     import ray
 
     try:
-        try:
-            with chdir(_CODE):
-                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            cause = f"cannot join this Ray cluster: {' '.join(str(error).split()).rstrip('.')}"
-            raise bad_input(address, None, cause, "Check it with `ray status`") from error
-        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        models = sorted({key for node in resources for key in node if key.startswith("accelerator_type:")})
-        if len(models) > 1:
-            cause = f"timings from different GPU models ({', '.join(models)}) cannot be ranked together"
-            raise bad_input(address, None, cause, "Use a cluster with one model")
-        yield Hardware(tuple(Node(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources))
+        # From an empty folder, so that the code that we send comes before any other on the workers' path.
+        with tempfile.TemporaryDirectory(prefix="yolosweep-") as empty, chdir(empty):
+            try:
+                ray.init(address, runtime_env=_our_code(), log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+                cause = f"cannot join this Ray cluster: {' '.join(str(error).split()).rstrip('.')}"
+                raise bad_input(address, None, cause, "Check it with `ray status`") from error
+        yield
     finally:
         ray.shutdown()
+
+
+def _our_code() -> dict[str, list[str]]:
+    """Ray refuses a second list of modules, so a job that was submitted with one must see to our code itself."""
+    if "py_modules" in job_environment():
+        return {}
+    return {"py_modules": [str(_CODE / package) for package in ("search", "trainers")]}
 
 
 def _check_reachable(address: str) -> None:

@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import psutil
 import ray
 
-from trainers._contract import Evaluated, Project, Report, TrialSpec
+from search._ray.courier import Courier
+from trainers._contract import Alive, Evaluated, Project, Report, TrialSpec
+from trainers._data.staging import Manifest, bring, cache_folder
 
 if TYPE_CHECKING:
     from trainers._loop.ranks import Address, Group
@@ -31,6 +35,18 @@ class Rank:
         cards = ray.get_gpu_ids()
         return Seat(ray.get_runtime_context().get_node_id(), str(cards[0]) if cards else None)
 
+    def stage(self, manifest: Manifest, courier: Courier) -> Iterator[Alive]:
+        """Sees to it that this node has the very images that the driver has."""
+        verified = _scratch(f"{ray.get_runtime_context().get_job_id()}-{ray.get_runtime_context().get_node_id()}")
+        steps = bring(self._project.dataset, manifest, cache_folder(), verified, courier.fetch)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as done:
+                self._project = replace(self._project, dataset=done.value)
+                return
+            yield Alive()
+
     def prepare(self, seats: Sequence[Seat], rank: int) -> "Address | None":
         """Returns, on the first rank, the address at which all of them meet."""
         node, card = seats[rank]
@@ -40,27 +56,32 @@ class Rank:
         self._device = f"cuda:{cards.index(card)}" if card else "cpu"
         from trainers._loop.ranks import Listener
 
+        if all(seat.node == node for seat in seats):
+            return None if rank else _scratch(str(ray.get_runtime_context().get_actor_id()))
+        host = ray.util.get_node_ip_address()
+        # Gloo would use the address of the host's name, which is loopback on many machines.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == host for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if rank:
             return None
-        if all(seat.node == node for seat in seats):
-            context = ray.get_runtime_context()
-            return Path(context.get_temp_dir(), context.get_session_name(), f"yolosweep-{context.get_actor_id()}")
-        self._listener = Listener(ray.util.get_node_ip_address())
+        self._listener = Listener(host)
         return self._listener.address
 
-    def join(self, address: "Address", rank: int, size: int) -> None:
+    def join(self, address: "Address", rank: int, size: int, timeout_s: float) -> None:
         import torch
 
         from trainers._loop.ranks import Group
 
-        self._group = Group.join(address, rank, size, torch.device(self._device))
+        self._group = Group.join(address, rank, size, torch.device(self._device), timeout_s=timeout_s)
 
-    def begin(self, spec: TrialSpec) -> None:
+    def begin(self, spec: TrialSpec, checkpoint: Sequence[bytes]) -> None:
+        """`checkpoint` holds one, or none."""
         from trainers._loop.trial import train
 
         assert self._group
         self.stop()
-        self._reports = train(self._project, spec, self._group)
+        self._reports = train(self._project, spec, self._group, *checkpoint)
 
     def advance(self) -> Iterator[Report]:
         """Streams reports up to the next evaluation. Only there does training wait for the driver."""
@@ -74,3 +95,8 @@ class Rank:
         if self._reports:
             self._reports.close()
         self._reports = None
+
+
+def _scratch(name: str) -> Path:
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name(), f"yolosweep-{name}")

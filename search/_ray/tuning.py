@@ -7,39 +7,51 @@ that stops a trial. These thin parts pass everything to the conductor instead.
 import logging
 import os
 import tempfile
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from search._conductor import Conductor
-from search._errors import SweepError
 from search._plan import Plan
-from search._ray.trainable import Job, Leader
+from search._ray.courier import Courier
+from search._ray.nodes import bundle_of, live_hardware
+from search._ray.rank import Rank
+from search._ray.trainable import LEAST_START_UP_S, Job, Leader, Site
 from search._trial import Lost
+from trainers._data.staging import Manifest
 from trainers._errors import InputError
 
+_SURVEY_S = 5
 
-def run_trials(plan: Plan, conductor: Conductor) -> None:
+
+def run_trials(plan: Plan, conductor: Conductor, manifest: Manifest | None) -> None:
     """Returns when the last trial has ended. An exception leaves the ranks for `ray.shutdown` to end."""
     os.environ |= {
         "TUNE_DISABLE_SIGINT_HANDLER": "1",  # With it, an interrupted sweep would look finished.
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a banner even at verbose=0.
-        "TUNE_MAX_PENDING_TRIALS_PG": str(plan.capacity),
+        "TUNE_MAX_PENDING_TRIALS_PG": str(2**20),  # The conductor starts no more than fit.
+        "TUNE_GLOBAL_CHECKPOINT_S": str(2**30),  # Each snapshot would rewrite every trial so far.
     }
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    courier = Courier(ray.get_runtime_context().get_node_id())
+    site = Site(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout, Rank)
+    bridge = _Bridge(plan, conductor)
     # Tune's own folder is scratch: nothing is ever restored from it.
     with tempfile.TemporaryDirectory(prefix="yolosweep-", ignore_cleanup_errors=True) as scratch:
         tuner = tune.Tuner(
-            tune.with_parameters(Leader, project=plan.inputs.project),
+            tune.with_parameters(Leader, site=site),
             tune_config=tune.TuneConfig(
-                search_alg=_Source(plan, conductor),
-                scheduler=_Judge(conductor),
+                search_alg=_Source(bridge),
+                scheduler=_Judge(bridge),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: str(trial.trial_id),
@@ -48,36 +60,91 @@ def run_trials(plan: Plan, conductor: Conductor) -> None:
                 name="sweep",
                 storage_path=scratch,
                 verbose=0,
-                callbacks=[_Watch(conductor)],
+                callbacks=[_Watch(bridge)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )
         try:
             tuner.fit()
-        except tune.TuneError as error:
-            # Tune wraps whatever our scheduler raises.
-            if isinstance(error.__context__, InputError | SweepError):
-                raise error.__context__ from None
-            raise
+        except _Abort as abort:
+            raise abort.args[0] from None
 
 
-class _Unsaved:
-    """Tune pickles its parts into snapshots, and the conductor holds a database and locks."""
+class _Abort(BaseException):
+    """Carries an error past Tune, which would wrap it and first wait for every trial's step to end."""
+
+
+@contextmanager
+def _aborting() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _Abort(error) from None
+
+
+class _Bridge:
+    """Each attempt at one of our trials is a trial to Tune."""
+
+    def __init__(self, plan: Plan, conductor: Conductor) -> None:
+        self._plan, self._conductor = plan, conductor
+        self._hardware = plan.hardware
+        self._surveyed = time.monotonic()
+        self.attempts: dict[TuneTrial, float | None] = {}
+        """Those that the conductor still follows, and when each was last heard from."""
+
+    def next_config(self) -> Any:
+        self.tick()
+        plan, trial = self._plan, self._conductor.start_next()
+        if trial is None:
+            return Searcher.FINISHED if self._conductor.exhausted else None
+        one_node = any(each.fits_one_node(trial.gpus, plan.cpus_per_gpu) for each in (plan.hardware, self._hardware))
+        bundle = bundle_of(plan.hardware.device, plan.hardware.model, plan.cpus_per_gpu)
+        checkpoint = self._conductor.checkpoint_of(trial.id)
+        return {"job": Job(trial.id, plan.spec(trial), trial.device, bundle, one_node, checkpoint)}
+
+    def hear(self, attempt: TuneTrial, content: Any) -> bool:
+        """Says whether Tune should ask the leader for more."""
+        if isinstance(content, InputError):
+            raise content
+        if attempt not in self.attempts:
+            return False
+        if self._conductor.receive(attempt.config["job"].trial_id, content):
+            self.attempts[attempt] = time.monotonic()
+            return True
+        del self.attempts[attempt]
+        return isinstance(content, Lost) and content.status == "failed"  # See `Leader.step`.
+
+    def tick(self) -> None:
+        self._conductor.tick()
+        if (now := time.monotonic()) - self._surveyed < _SURVEY_S:
+            return
+        gap, self._surveyed = now - self._surveyed, now
+        plan = self._plan
+        self._hardware = live_hardware(plan.hardware.device, plan.hardware.model)
+        self._conductor.see_capacity(self._hardware.ranks(plan.cpus_per_gpu))
+        # A leader reports its ranks' stalls. This is for a leader that has frozen itself.
+        limit = 2 * max(plan.sweep.recovery.stall_timeout, LEAST_START_UP_S)
+        for attempt, heard in self.attempts.items():
+            if heard is not None and gap > limit / 2:  # It is we who have slept.
+                self.attempts[attempt] = now
+            elif heard is not None and now - heard > limit and attempt.temporary_state.ray_actor:
+                ray.kill(attempt.temporary_state.ray_actor)
+
+
+class _Part:
+    def __init__(self, bridge: _Bridge) -> None:
+        super().__init__()
+        self._bridge = bridge
 
     def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its parts into snapshots, and the conductor holds a database and locks."""
         return {}
 
 
-class _Source(_Unsaved, Searcher):
-    def __init__(self, plan: Plan, conductor: Conductor) -> None:
-        super().__init__()
-        self._plan, self._conductor = plan, conductor
-
+class _Source(_Part, Searcher):
     def suggest(self, trial_id: str) -> Any:
-        if trial := self._conductor.start_next():
-            one_node = self._plan.hardware.fits_one_node(trial.gpus, self._plan.cpus_per_gpu)
-            return {"job": Job(trial.id, self._plan.spec(trial), trial.device, one_node)}
-        return Searcher.FINISHED if self._conductor.exhausted else None
+        with _aborting():
+            return self._bridge.next_config()
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
         """The conductor has already heard."""
@@ -86,27 +153,27 @@ class _Source(_Unsaved, Searcher):
         return {}
 
 
-class _Judge(_Unsaved, FIFOScheduler):
-    def __init__(self, conductor: Conductor) -> None:
-        super().__init__()
-        self._conductor = conductor
+class _Judge(_Part, FIFOScheduler):
+    def on_trial_add(self, tune_controller: Any, trial: TuneTrial) -> None:
+        self._bridge.attempts[trial] = None
+
+    def choose_trial_to_run(self, tune_controller: Any) -> TuneTrial | None:
+        """The stock method looks through every trial so far, at every step."""
+        return next((trial for trial in self._bridge.attempts if trial.status == TuneTrial.PENDING), None)
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
-        content = result["envelope"].take()
-        if isinstance(content, InputError):
-            raise content
-        return self.CONTINUE if self._conductor.receive(trial.config["job"].trial_id, content) else self.STOP
+        with _aborting():
+            return self.CONTINUE if self._bridge.hear(trial, result["envelope"].take()) else self.STOP
 
 
-class _Watch(_Unsaved, tune.Callback):
-    def __init__(self, conductor: Conductor) -> None:
-        self._conductor = conductor
-
+class _Watch(_Part, tune.Callback):
     def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
-        self._conductor.check_placement()
+        with _aborting():
+            self._bridge.tick()
 
     def on_trial_error(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
         reason = "the trial's leading actor died"
         with suppress(OSError):
             reason = Path(trial.error_file or "").read_text()
-        self._conductor.receive(trial.config["job"].trial_id, Lost("failed", reason))
+        with _aborting():
+            self._bridge.hear(trial, Lost("failed", reason))

@@ -71,10 +71,8 @@ class ProgressDisplay:
         if trial.status != "running":
             line = ": ".join(filter(None, [trial.status, why or _measured(trial)]))
             return f"({configuration(trial)}) {line}" if live else line
-        if before and before.status == "interrupted":
-            return f"resumed: {configuration(trial)}"
         if before and trial.restarts > before.restarts:
-            return f"restarted: {why}" if why else "restarted"
+            return f"goes on from {trial.images_seen:,} images: {configuration(trial)}"
         if live:
             return None
         if trial.evaluations:

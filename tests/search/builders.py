@@ -3,8 +3,10 @@
 from search._hardware import Hardware, Node
 from search._inputs import read_inputs
 from search._plan import make_plan
+from search._provenance import describe
 from search._trial import Trial
 from tests.search.commands import write_sweep
+from trainers._data.staging import Manifest
 
 
 def trial(name, map50=None, speed=100, layout=(1, 64, 1), *, role="search", status="finished", at=6400, **more):
@@ -13,6 +15,14 @@ def trial(name, map50=None, speed=100, layout=(1, 64, 1), *, role="search", stat
     fields = {"device": "cuda", "learning_rate": 0.001, "lr_factor": 1, "seed": 0, "evaluations": evaluations}
     fields |= dict(zip(("gpus", "global_batch", "subdivisions"), layout, strict=True))
     return Trial(id=name, role=role, status=status, map50=map50, images_per_s=speed, **fields | more)
+
+
+def facts_of(plan, tracking_uri="sqlite:////x.db"):
+    """Those of a sweep that has just begun."""
+    begun = {"sweep_id": "0" * 32, "status": "running", "started_at": 1_790_000_000.0, "drivers": ["first"]}
+    return (
+        describe(plan, Manifest((), (), ())) | begun | {"mlflow": {"tracking_uri": tracking_uri, "experiment_id": "1"}}
+    )
 
 
 def plan_of(folder, text, gpus=4, cpus=16, cfg=None):

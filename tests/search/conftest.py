@@ -1,13 +1,32 @@
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from search._conductor import Conductor
+from search._record import Record
+from search._results import Results
+from tests.search.builders import facts_of, plan_of
 from tests.search.commands import result_of, started
 from tests.support import ROOT
+
+
+@pytest.fixture
+def sweep_of(tmp_path):
+    """A sweep in `tmp_path` whose conductor waits for reports."""
+    with ExitStack() as stack:
+
+        def build(text, **facts):
+            plan = plan_of(tmp_path, text)
+            record = stack.enter_context(closing(Record.create(tmp_path, facts_of(plan) | facts)))
+            results = Results(plan, record, tmp_path)
+            conductor = Conductor(plan, record, results, lambda trial: None)
+            return SimpleNamespace(plan=plan, record=record, results=results, conductor=conductor)
+
+        yield build
 
 
 @pytest.fixture(scope="session")

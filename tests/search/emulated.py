@@ -5,11 +5,10 @@ import random
 from contextlib import closing
 from dataclasses import replace
 
-from search._mlflow.location import Store
-from search._provenance import first_facts
 from search._record import Point, Record
 from search._results import Results
 from search._trial import Trial
+from tests.search.builders import facts_of
 
 CARD_MIB = 24_000
 _STARTED_AT = 1_790_000_000
@@ -26,7 +25,7 @@ _GPU_SERIES = {
 def store_sweep(folder, plan, trials, status="finished"):
     """Leaves in `folder` what a sweep with these pairs of a trial and its points would."""
     folder.mkdir(exist_ok=True)
-    with closing(Record.create(folder, first_facts(plan, Store("sqlite:////x.db"), "1"), trials)) as record:
+    with closing(Record.create(folder, facts_of(plan), trials)) as record:
         results = Results(plan, record, folder)
         if status == "finished":
             if best := results.ranking().best:

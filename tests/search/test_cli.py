@@ -10,13 +10,12 @@ from pathlib import Path
 import pytest
 
 from search._cli import main
-from search._folder import claimed, default_folder
+from search._folder import claimed, default_folder, set_aside
 from search._inputs import read_inputs
 from search._mlflow.location import Store
 from tests.search.commands import write_sweep
 from tests.support import DEMO_CFG, demo_cfg, demo_text
 from trainers._darknet.architecture import read_architecture
-from trainers._errors import InputError
 from trainers._network.network import Network
 
 
@@ -68,11 +67,10 @@ def test_a_folder_with_other_files_is_never_used(tmp_path, capsys):
 def test_fresh_sets_a_sweep_aside_and_deletes_nothing(tmp_path):
     folder = tmp_path / "out"
     for number in range(3):
-        with claimed(folder, fresh=True):
+        with claimed(folder):
+            set_aside(folder)
             (folder / "sweep.db").write_text(str(number))
     assert [path.read_text() for path in sorted(tmp_path.glob("*/sweep.db"))] == ["2", "0", "1"]
-    with pytest.raises(InputError, match="Add --fresh"), claimed(folder, fresh=False):
-        pass
 
 
 @pytest.mark.parametrize("name", ["../up", "/etc", "..", "a/b", " "])

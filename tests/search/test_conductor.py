@@ -1,55 +1,16 @@
-"""A sweep's decisions and their copy in MLflow, driven by hand-made reports in place of Ray."""
+"""A sweep's decisions, driven by made-up reports in place of Ray."""
 
-import math
 import time
-from types import SimpleNamespace
 
 import pytest
 
-from search._conductor import Conductor
 from search._errors import SweepError
-from search._mlflow.location import Store
-from search._mlflow.mirror import Mirror, open_experiment
-from search._provenance import first_facts
-from search._record import Record
-from search._results import Results
 from search._terminal import result_table
 from search._trial import Lost
-from tests.search.builders import plan_of
 from tests.search.commands import result_of
-from trainers._contract import Diverged, Evaluated, Finished, GpuSample, Progress, Score, Started
-
-ONE_BATCH = "search: {gpus: [1], global_batch: [16]}"
-
-
-@pytest.fixture
-def sweep_of(tmp_path):
-    records = []
-
-    def build(text, store=None, experiment="1"):
-        plan = plan_of(tmp_path, text)
-        records.append(Record.create(tmp_path, first_facts(plan, store or Store("sqlite:////x.db"), experiment)))
-        results = Results(plan, records[0], tmp_path)
-        conductor = Conductor(plan, records[0], results, lambda trial: None)
-        return SimpleNamespace(plan=plan, record=records[0], results=results, conductor=conductor)
-
-    yield build
-    records[0].close()
-
-
-def progress(images, speed=100.0, loss=1.0, samples=()):
-    unmeasured = dict.fromkeys(("data_wait_share", "peak_memory_mib", "power_w", "energy_j"))
-    measured = {"updates": 1, "loss": loss, "learning_rate": 0.1, "train_s": 1, "images_per_s": speed}
-    return Progress(images_seen=images, gpu_samples=samples, **measured, **unmeasured)
-
-
-def evaluated(images, map50):
-    return Evaluated(images, Score(map50, map50 / 2, ()), 1.0)
-
-
-def finish(conductor, trial, map50, speed=100.0):
-    reports = [progress(12800, speed), evaluated(12800, map50), Finished(trial.id.encode())]
-    assert [conductor.receive(trial.id, report) for report in reports] == [True, True, False]
+from tests.search.reports import ONE_BATCH, evaluated, finish, progress
+from trainers._contract import Alive, Checkpoint, Diverged, Finished, Started
+from trainers._errors import InputError
 
 
 def test_a_trial_starts_only_when_its_devices_are_free(sweep_of):
@@ -106,8 +67,8 @@ def test_the_budget_is_kept_whatever_fills_in(sweep_of, trials):
 def test_a_bug_that_fails_every_trial_stops_the_sweep(sweep_of):
     sweep = sweep_of(ONE_BATCH)
     while trial := sweep.conductor.start_next():
-        sweep.conductor.receive(trial.id, Lost("failed", "the traceback"))
-    assert len(sweep.record.trials) == 3
+        sweep.conductor.receive(trial.id, Lost("failed", "the traceback", raised=True))
+    assert [(trial.status, trial.restarts) for trial in sweep.record.trials] == [("failed", 1)] * 3
     with pytest.raises(SweepError, match="the traceback"):
         sweep.conductor.check_outcome()
 
@@ -140,13 +101,13 @@ def test_the_table_fits_a_terminal_and_shows_the_goal(sweep_of, goal, baseline):
 def test_devices_that_never_come_are_not_waited_for_forever(sweep_of, monkeypatch):
     conductor, now = sweep_of(ONE_BATCH).conductor, time.monotonic()
     first, _ = conductor.start_next(), conductor.start_next()
-    conductor.receive(first.id, Started("card", "bf16", "nccl", {}))
+    conductor.receive(first.id, Alive())
     monkeypatch.setattr(time, "monotonic", lambda: now + 700)
-    conductor.check_placement()
+    conductor.tick()
     finish(conductor, first, 0.8)
     monkeypatch.setattr(time, "monotonic", lambda: now + 1400)
-    with pytest.raises(SweepError, match="t001 waited 10 minutes for 1 GPU"):
-        conductor.check_placement()
+    with pytest.raises(SweepError, match="t001 waited 600 s for 1 GPU"):
+        conductor.tick()
 
 
 @pytest.mark.parametrize(
@@ -169,40 +130,68 @@ def test_the_result_names_the_winner_and_holds_its_files(sweep_of, tmp_path, sco
     assert [path.read_text() for path in tmp_path.glob("best.weights")] == ([best] if best else [])
 
 
-@pytest.mark.slow
-def test_mlflow_catches_up_after_an_outage_and_repeats_nothing(sweep_of, tmp_path, monkeypatch):
-    store = Store.named(f"sqlite:///{tmp_path}/a b/mlflow.db")
-    client, experiment = open_experiment(store, "<b>=1+1 'x'")
-    sweep, warnings = sweep_of(ONE_BATCH, store, experiment), []
-    mirror = Mirror(client, store, sweep.record, warnings.append)
+def test_a_crashed_trial_goes_on_from_its_checkpoint_a_bounded_number_of_times(sweep_of):
+    sweep = sweep_of(f"{ONE_BATCH}\nbudget: {{trials: 1}}\nrecovery: {{retries: 2}}")
+    conductor, starts = sweep.conductor, []
+    while trial := conductor.start_next():
+        starts.append((trial.restarts, trial.images_seen))
+        if trial.restarts == 2:  # Progress earns it its retries anew.
+            conductor.receive(trial.id, Checkpoint(160, b"state"))
+        conductor.receive(trial.id, progress(320))
+        assert not conductor.receive(trial.id, Lost("failed", "the actor died"))
+    assert starts == [(0, 0), (1, 0), (2, 0), (3, 160), (4, 160)]
+    assert [(trial.id, trial.status) for trial in sweep.record.trials] == [("t000", "failed")]
+    assert [point.images_seen for point in sweep.record.curves("t000", "loss")] == [320]
+
+
+def test_running_out_of_memory_is_not_retried(sweep_of):
+    conductor = sweep_of(f"{ONE_BATCH}\nbudget: {{trials: 1}}").conductor
+    conductor.receive(conductor.start_next().id, Lost("oom", "out of memory"))
+    assert conductor.exhausted
+
+
+def test_a_trials_score_is_that_of_the_attempt_whose_weights_are_kept(sweep_of):
+    sweep = sweep_of(f"{ONE_BATCH}\nbudget: {{trials: 1}}")
     trial = sweep.conductor.start_next()
-    samples = tuple(GpuSample(0, 100.0 + n, images, 90, 1, None, 5) for n, images in enumerate((8, 16, 16)))
-    sweep.conductor.receive(trial.id, progress(16, loss=math.nan, samples=samples))
-
-    def half_succeed(*arguments, log_batch=client.log_batch, **options):
-        if not options:  # Metrics arrive, and params do not.
-            log_batch(*arguments)
-        raise ConnectionError("gone")
-
-    with monkeypatch.context() as outage:
-        outage.setattr(client, "log_batch", half_succeed)
-        mirror.catch_up()
-    mirror.catch_up()
-    sweep.conductor.receive(trial.id, progress(32))
-    with monkeypatch.context() as outage:
-        outage.setattr(client, "log_batch", half_succeed)
-        mirror.catch_up()
-    assert warnings == ["MLflow is behind the sweep record: gone"]
+    for report in (evaluated(6400, 0.4), progress(12800), evaluated(12800, 0.9), Lost("failed", "the actor died")):
+        sweep.conductor.receive(trial.id, report)
+    sweep.conductor.receive(sweep.conductor.start_next().id, evaluated(6400, 0.5))
     finish(sweep.conductor, trial, 0.8)
-    sweep.results.conclude()
-    assert mirror.close(sweep.results.predictions(), sweep.results.files())
+    assert [point.value for point in sweep.record.curves("t000", "map50")] == [0.4, 0.8]
+    assert [each["map50"] for each in sweep.record.trial("t000").evaluations] == [0.4, 0.8]
+    assert sweep.record.trial("t000").map50 == 0.8
 
-    run = sweep.record.trial(trial.id).mlflow_run_id
-    assert len(client.search_runs([experiment])) == 2
-    assert client.get_run(sweep.record.facts["mlflow"]["run_id"]).data.params["budget.trials"] == "16"
-    assert [math.isnan(point.value) for point in client.get_metric_history(run, "loss")] == [True, False, False]
-    utilization = client.get_metric_history(run, "system/gpu_0_utilization_percentage")
-    assert [(point.step, point.timestamp) for point in utilization] == [(8, 100_000), (16, 101_000)]
-    assert client.get_run(run).data.metrics["system/gpu_0_memory_usage_megabytes"] == 1.048576
-    assert "system/gpu_0_power_usage_watts" not in client.get_run(run).data.metrics
-    assert len(list((tmp_path / "a b" / "artifacts").rglob("best.*"))) == 2
+
+def test_two_checkpoints_are_kept_until_the_trial_has_a_result(sweep_of, tmp_path):
+    conductor = sweep_of(ONE_BATCH).conductor
+    trial = conductor.start_next()
+    for images in (16, 32, 48):
+        conductor.receive(trial.id, Checkpoint(images, b"%d" % images))
+    assert sorted(path.read_bytes() for path in tmp_path.rglob("*.npz")) == [b"32", b"48"]
+    conductor.receive(trial.id, Finished(b""))
+    assert list(tmp_path.rglob("*.npz")) == []
+
+
+def test_nodes_that_join_are_used(sweep_of):
+    conductor = sweep_of(ONE_BATCH).conductor
+    assert len(list(iter(conductor.start_next, None))) == 4
+    conductor.see_capacity(6)
+    assert len(list(iter(conductor.start_next, None))) == 2
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (Started("L4", "bf16", "nccl", {"torch": "2.11.0"}), "the GPU model is L4 for t001, and was H100"),
+        (Started("H100 + L4", "bf16", "nccl", {"torch": "2.11.0"}), "t001 was given unlike GPUs"),
+        (Started("H100", "fp16", "nccl", {"torch": "2.11.0"}), "the precision is fp16"),
+        (Started("H100", "bf16", "nccl", {"torch": "2.12.0"}), "PyTorch is 2.12.0"),
+    ],
+)
+def test_timings_under_other_conditions_are_refused(sweep_of, other, words):
+    conductor = sweep_of(ONE_BATCH).conductor
+    first, second, third = (conductor.start_next().id for _ in range(3))
+    conductor.receive(first, Started("H100", "bf16", "nccl", {"torch": "2.11.0"}))
+    assert conductor.receive(third, Started("H100", "bf16", "nccl", {"torch": "2.11.1+cu130"}))
+    with pytest.raises(InputError, match=words):
+        conductor.receive(second, other)

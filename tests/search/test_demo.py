@@ -74,7 +74,9 @@ def test_the_output_ends_with_the_table_and_the_way_to_mlflow(demo):
     assert lines[-1].startswith("Open MLflow: ")
     assert lines[-1].endswith(" ui sweeps/demo")
     assert "2 CPU ranks" in demo.output
-    assert [line for line in lines if "GPU" in line and not line.startswith("warning: this machine")] == [
+    ours = lines[: lines.index("To train the winner in Darknet:")]
+    assert lines[len(ours) + 1].strip() == demo.result["darknet_command"]
+    assert [line for line in ours if "GPU" in line and not line.startswith("warning: this machine")] == [
         "The ranks were CPU processes: their timings say nothing about GPUs."
     ]
     assert not any(word in demo.output for word in ("WARNING", "INFO", "Warning", "pid=", "Traceback"))
@@ -94,7 +96,10 @@ def test_mlflow_holds_the_sweep(demo):
     parent = client.get_run(demo.result["mlflow"]["run_id"])
     assert len(client.search_runs([demo.result["mlflow"]["experiment_id"]])) == 9
     assert (parent.info.status, parent.data.tags["best"]) == ("FINISHED", demo.best["id"])
-    for name in ("best.cfg", "best.weights", "result.json"):
+    assert parent.data.tags["mlflow.note.content"].startswith(demo.result["reason"])
+    [model] = client.get_run(demo.best["mlflow_run_id"]).outputs.model_outputs
+    assert demo.result["mlflow"]["model_uri"] == f"models:/{model.model_id}"
+    for name in ("best.cfg", "best.weights", "result.json", "report.html", "trials.csv"):
         copy = Path(client.download_artifacts(parent.info.run_id, name, demo.work))
         assert copy.read_bytes() == (demo.folder / name).read_bytes()
     for trial in demo.trials.values():
@@ -102,6 +107,9 @@ def test_mlflow_holds_the_sweep(demo):
         assert run.info.status != "RUNNING"
         assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
         assert (run.data.tags["status"], run.data.tags["role"]) == (trial["status"], trial["role"])
+        assert run.data.tags["outcome"] == ("winner" if trial == demo.best else trial["status"])
+        assert run.info.run_name.startswith(f"{trial['id']} {trial['role']}: {trial['gpus']} CPU rank")
+        assert run.inputs.dataset_inputs[0].dataset.digest == parent.data.tags["dataset_sha256"][:32]
         assert run.data.tags["torch"] == torch.__version__
         assert {"ray", "optuna", "mlflow", "device_name", "precision"} < set(run.data.tags)
         for key in ("gpus", "global_batch", "subdivisions", "micro_batch", "learning_rate", "lr_factor", "seed"):

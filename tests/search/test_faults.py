@@ -6,14 +6,16 @@ import secrets
 import shutil
 import signal
 import socket
-import sqlite3
+import subprocess
 import sys
-from contextlib import closing
+from pathlib import Path
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
 from tests.search.commands import result_of, started, wait_for, write_sweep, yolosweep
+from tests.search.folders import checkpointed, has_trained, recorded, weights_of, write_demo_sweep
 from tests.support import demo_text
 
 pytestmark = pytest.mark.slow
@@ -27,11 +29,6 @@ def outcomes(result):
 def run_statuses(result):
     runs = MlflowClient(result["mlflow"]["tracking_uri"]).search_runs([result["mlflow"]["experiment_id"]])
     return sorted(run.info.status for run in runs)
-
-
-def has_trained(folder, trial):
-    with closing(sqlite3.connect(folder / "sweep.db")) as database:
-        return database.execute("SELECT count(*) FROM points WHERE trial = ?", [trial]).fetchone()[0]
 
 
 def test_out_of_memory_is_an_outcome_that_rules_out_layouts(tmp_path):
@@ -65,20 +62,43 @@ def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(t
     assert not (tmp_path / "out" / "best.cfg").exists()
 
 
-@pytest.mark.parametrize("actor", ["Rank", "_Inner"], ids=["rank", "leader"])
-def test_a_killed_actor_fails_its_trial_alone(tmp_path, actor):
-    write_sweep(tmp_path, "search: {gpus: [1], global_batch: [32]}\nbudget: {trials: 2}\nmax_concurrent: 1")
+def test_dead_and_frozen_actors_cost_a_trial_nothing_but_time(tmp_path, demo):
+    write_demo_sweep(tmp_path, trials=1, gpus=[1], more="recovery: {checkpoint_interval: 1s, stall_timeout: 8s}")
     with started(RUN, tmp_path) as command:
-        wait_for(lambda: result_of(tmp_path / "out") and has_trained(tmp_path / "out", "t000"))
-        [victim] = [process for process in command.processes() if f"ray::{actor}" in " ".join(process.info["cmdline"])]
-        victim.kill()
-        command.finish()
+        faults = [("Rank", psutil.Process.kill), ("_Inner", psutil.Process.kill), ("Rank", psutil.Process.suspend)]
+        for restarts, (actor, harm) in enumerate(faults):
+            before = wait_for(lambda n=restarts: [t for t in recorded(tmp_path / "out") if t.restarts == n])[0]
+            wait_for(lambda t=before: checkpointed(tmp_path / "out", "t000") > t.images_seen)
+            [victim] = [p for p in command.processes() if f"ray::{actor}." in " ".join(p.info["cmdline"])]
+            harm(victim)
+        output = command.finish()
     result = result_of(tmp_path / "out")
-    assert outcomes(result) == [("baseline", "failed"), ("linear", "finished")]
-    assert "died unexpectedly" in result["trials"][0]["reason"]
-    assert result["best"] == "t001"
-    assert "The baseline crashed" in result["reason"]
-    assert run_statuses(result) == ["FAILED", "FINISHED", "FINISHED"]
+    assert (outcomes(result), result["trials"][0]["restarts"]) == ([("baseline", "finished")], 3)
+    assert "t000 will be tried again: a rank was silent for 8 s" in output
+    assert " goes on from 0 images" not in output
+    assert weights_of(tmp_path / "out", "t000") == weights_of(demo.folder, "t000")
+    assert run_statuses(result) == ["FINISHED", "FINISHED"]
+
+
+def test_a_full_disk_stops_the_sweep_cleanly(tmp_path):
+    (tmp_path / "out").mkdir()
+    mounted = ["unshare", "--mount", "bash", "-c", 'mount -t tmpfs -o size=16m none out && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], cwd=tmp_path).returncode:
+        pytest.skip("needs the right to mount a small file system")
+    write_sweep(tmp_path, "search: {gpus: [1]}\nbudget: {images: 10000000}\nrecovery: {checkpoint_interval: 1s}")
+    with started([*mounted, *RUN], tmp_path) as command:
+        out = Path(f"/proc/{command.process.pid}/cwd/out")
+        wait_for(lambda: checkpointed(out, "t000"))
+        result, inside = result_of(out), os.open(out, os.O_RDONLY)  # This keeps the file system.
+        with (out / "ballast").open("wb", buffering=0) as ballast, pytest.raises(OSError, match="No space"):
+            while True:
+                ballast.write(bytes(4096))
+        output = command.finish(1)
+        assert result_of(Path(f"/proc/self/fd/{inside}"))["status"] == "interrupted"
+        os.close(inside)
+    assert output.endswith("the disk is full. Make room and run the same command again.\n")
+    assert "Traceback" not in output
+    assert set(run_statuses(result)) == {"KILLED"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)

@@ -1,0 +1,56 @@
+"""`yolosweep status`."""
+
+import json
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from search import _terminal as terminal
+from search._folder import has_driver
+from search._policy.ranking import Workload, rank
+from search._record import Record
+from search._sweep_file import Budget, Goal
+from search._time_left import has_ended, time_left
+
+
+def main(folder: Path, as_json: bool) -> None:
+    """Reads the record, which is ahead of result.json while trials run."""
+    alive = has_driver(folder)
+    with closing(Record(folder)) as record:
+        facts, trials = record.facts, record.trials
+    sweep, status = facts["sweep"], facts["status"]
+    reason = facts.get("reason")
+    if status == "running" and not (alive or has_driver(folder)):
+        status, reason = "interrupted", "Its driver ended without a word."
+        trials = [replace(trial, status="interrupted") if trial.status == "running" else trial for trial in trials]
+    goal, budget = Goal.model_construct(**sweep["goal"]), Budget.model_construct(**sweep["budget"])
+    images, ranks = sweep["budget"]["images"], facts["hardware"]["ranks"]
+    left = None if status == "finished" else time_left(trials, images, budget, ranks, sweep["max_concurrent"])
+    ranking = rank(trials, Workload(**facts["workload"]), goal)
+    if as_json:
+        document = {
+            "name": sweep["name"],
+            "status": status,
+            "reason": reason,
+            "best": facts.get("best"),
+            "best_so_far": ranking.best and ranking.best.id,
+            "budget_trials": budget.trials,
+            "trial_images": images,
+            "predicted_time_left_s": left,
+            "mlflow": facts["mlflow"],
+            "trials": [vars(trial) | {"micro_batch": trial.layout.micro_batch} for trial in trials],
+        }
+        terminal.say(json.dumps(document, indent=2))
+        return
+    terminal.say(f"Sweep {sweep['name']}: {status}")
+    counts = ", ".join(f"{count:,} {name}" for name, count in Counter(t.status for t in trials).most_common())
+    terminal.say(terminal.progress_line(trials, budget.trials, left) + (f" ({counts})" if counts else ""))
+    if unfinished := [trial for trial in trials if not has_ended(trial)]:
+        terminal.show_trials(unfinished, images)
+    if status != "finished" and (best := terminal.best_line(trials, ranking, goal)):
+        terminal.say(best[0].upper() + best[1:])
+    if reason:
+        terminal.say(reason)
+    if status == "interrupted":
+        terminal.say("Run the same command again to resume it.")

@@ -1,0 +1,98 @@
+"""Finds the changes that would make new trials incomparable with a sweep's earlier ones."""
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import zip_longest
+from operator import getitem
+from typing import Any
+
+from search._inputs import Inputs
+from trainers._darknet.cfg import Cfg, parse_cfg
+from trainers._errors import InputError, located
+
+FIXED_KEYS = ("trainer", "recipe.gpus", "seed", "precision", "cpus_per_gpu", "budget.images")
+_MOST_NAMED = 5
+_SPLITS = {"train": "training", "val": "validation"}
+
+
+def refuse_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """`before` and `now` are a sweep's facts."""
+    changes = list(_cfg_changes(parse_cfg(before["cfg"], inputs.cfg.path), inputs.cfg))
+    # The defaults of some keys follow the cfg.
+    changes += _file_changes(inputs, before, now) if changes else _key_changes(inputs, before, now)
+    if not changes:
+        changes += _file_changes(inputs, before, now)
+    if before["hardware"]["device"] != now["hardware"]["device"]:
+        was, value = ({"cuda": "GPUs", "cpu": "CPUs"}[facts["hardware"]["device"]] for facts in (before, now))
+        model = before["hardware"]["model"]
+        changes = [f"the trials would run on {value}, and ran on {f'{model} ' if model else ''}{was}"]
+    if changes:
+        more = f"; and {len(changes) - _MOST_NAMED} more" if len(changes) > _MOST_NAMED else ""
+        raise _refusal("; ".join(changes[:_MOST_NAMED]) + more)
+
+
+def refuse_other_conditions(device: str, before: Mapping[str, str], now: Mapping[str, str], trial_id: str) -> None:
+    """Of two trials' environments, which only their ranks can tell."""
+    named = {"precision": "the precision", "trainer": "the trainer", "torch": "PyTorch"}
+    if device == "cuda":
+        named["device_name"] = "the GPU model"
+        if " + " in now["device_name"]:
+            raise InputError(f"{trial_id} was given unlike GPUs ({now['device_name']}). Use cards of one model.")
+    for key, name in named.items():
+        old, new = (".".join(facts.get(key, "").split(".")[:2]) for facts in (before, now))
+        if old != new:
+            raise _refusal(f"{name} is {now[key]} for {trial_id}, and was {before[key]}")
+
+
+def _refusal(changes: str) -> InputError:
+    remedy = "Undo that, or add --fresh to set the sweep aside and start again"
+    return InputError(f"{changes}. The sweep's earlier trials could not be compared with new ones. {remedy}.")
+
+
+def _cfg_changes(before: Cfg, now: Cfg) -> Iterator[str]:
+    """Comments, spacing and the order of keys do not count."""
+    for old, new in zip_longest((before.net, *before.layers), (now.net, *now.layers)):
+        if old is None or new is None or old.kind != new.kind:
+            yield located(now.path, new.line if new else None, "the layers are not those that the sweep began with")
+            return
+        for key in old.entries | new.entries:
+            was, value = (section.entries[key].value if key in section.entries else None for section in (old, new))
+            if was != value:
+                yield located(now.path, new.line_of(key), _changed(key, was, value))
+
+
+def _key_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    # On one GPU both forks apply the same rate.
+    for key in (*FIXED_KEYS, *(["recipe.fork"] if now["sweep"]["recipe"]["gpus"] > 1 else [])):
+        was, value = (reduce(getitem, key.split("."), facts["sweep"]) for facts in (before, now))
+        if was != value:
+            yield located(inputs.file.path, inputs.file.line(*key.split(".")), _changed(key, was, value))
+
+
+def _file_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    def differs(name: str) -> bool:
+        return bool(before["fingerprints"].get(name) != now["fingerprints"].get(name))
+
+    def at(key: str, text: str) -> str:
+        return located(inputs.file.path, inputs.file.line(key), text)
+
+    if differs("weights_sha256"):
+        yield at("weights", "the starting weights have changed")
+    counts = [
+        f"the {word} set has {now['dataset'][split][what]:,} {what}, and had {before['dataset'][split][what]:,}"
+        for split, word in _SPLITS.items()
+        for what in ("images", "boxes")
+        if before["dataset"][split][what] != now["dataset"][split][what]
+    ]
+    if before["classes"] != now["classes"]:
+        yield at("data", "the class names have changed")
+    elif counts:
+        yield at("data", counts[0])
+    elif differs("dataset_sha256"):
+        yield at("data", "the dataset's labels, or the names or order of its images, have changed")
+    elif differs("images_sha256"):
+        yield at("data", "the content of the dataset's images has changed")
+
+
+def _changed(key: str, was: object, value: object) -> str:
+    return f"{key} is {'not set' if value is None else value}, and was {'not set' if was is None else was}"

@@ -1,0 +1,56 @@
+"""What a sweep's runs are called, and the params and tags that they carry."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from search._comparability import FIXED_KEYS
+from search._trial import Trial
+from search._units import configuration
+
+_PARAMS = ("device", "gpus", "global_batch", "subdivisions", "learning_rate", "lr_factor", "seed")
+_LONGEST_TAG = 5000
+_MARKDOWN = re.compile(r"[<>&*_\[\]`\\#|~!]")
+
+
+def sweep_params(facts: Mapping[str, Any]) -> dict[str, str]:
+    """MLflow lets no param change, so what a later run may change is a tag."""
+    return {key: value for key, value in _flattened(facts["sweep"]) if key in FIXED_KEYS}
+
+
+def sweep_tags(facts: Mapping[str, Any], trial: Callable[[str], Trial]) -> dict[str, str]:
+    tags = {key: value for key, value in _flattened(facts["sweep"]) if key not in FIXED_KEYS}
+    tags |= _shared(facts) | {"role": "sweep", "status": facts["status"]}
+    if best := facts.get("best"):
+        tags |= {"best": best, **trial(best).environment}
+    sentences = [facts.get("reason") or "The sweep is running.", *facts.get("caveats", [])]
+    tags["mlflow.note.content"] = "\n\n".join(_MARKDOWN.sub(lambda m: f"&#{ord(m[0])};", text) for text in sentences)
+    return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
+
+
+def trial_name(trial: Trial) -> str:
+    return f"{trial.id} {trial.role}: {configuration(trial)}"
+
+
+def trial_params(trial: Trial) -> dict[str, str]:
+    return {key: str(getattr(trial, key)) for key in _PARAMS} | {"micro_batch": str(trial.layout.micro_batch)}
+
+
+def trial_tags(facts: Mapping[str, Any], trial: Trial, parent: str) -> dict[str, str]:
+    won = trial.id == facts.get("best")
+    tags = _shared(facts) | trial.environment
+    tags |= {"mlflow.parentRunId": parent, "trial_id": trial.id, "role": trial.role, "status": trial.status}
+    tags |= {"outcome": "winner" if won else trial.status, "restarts": str(trial.restarts)}
+    return tags | ({"best": "true"} if won else {}) | ({"reason": trial.reason[-_LONGEST_TAG:]} if trial.reason else {})
+
+
+def _shared(facts: Mapping[str, Any]) -> dict[str, str]:
+    return {"sweep_id": facts["sweep_id"], **facts["versions"], **facts["fingerprints"]}
+
+
+def _flattened(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, str(value)

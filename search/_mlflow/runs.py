@@ -1,0 +1,94 @@
+"""A sweep's runs as MLflow has them, and the calls that bring one up to date without repeating anything."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from mlflow import MlflowClient
+from mlflow.entities import DatasetInput, Metric, Param, Run, RunTag
+
+from search._record import Point
+
+_PAGE = 1000
+_REVOCABLE = ("best", "reason")
+
+
+def milliseconds(unix_time: float) -> int:
+    return round(unix_time * 1000)
+
+
+def runs_of_sweep(client: MlflowClient, experiment: str, sweep_id: str) -> dict[str | None, list[Run]]:
+    """By trial id, with the sweep's own under None."""
+    runs: dict[str | None, list[Run]] = defaultdict(list)
+    token = None
+    while True:
+        page = client.search_runs([experiment], f"tags.sweep_id = '{sweep_id}'", max_results=_PAGE, page_token=token)
+        for run in page:
+            runs[run.data.tags.get("trial_id")].append(run)
+        if not (token := page.token):
+            return runs
+
+
+class TrackedRun:
+    """After a call has failed, nobody knows what arrived: drop this, and read the run again."""
+
+    def __init__(self, client: MlflowClient, run: Run) -> None:
+        self._client, self.id = client, str(run.info.run_id)
+        self._tags, self._params = dict(run.data.tags), set(run.data.params)
+        self._state = run.info.status, run.info.end_time
+        self._latest = {metric.key: metric for metric in run.data._metric_objs}
+        self._has_inputs = bool(run.inputs and run.inputs.dataset_inputs)
+        self._sent = 0
+        self._steps: set[tuple[str, int]] | None = None
+        """Those that it had when it was read."""
+
+    def has_ended(self, status: str, unix_time: float) -> bool:
+        return self._state == (status, milliseconds(unix_time))
+
+    def send(self, params: Mapping[str, str], tags: Mapping[str, str], points: list[Point] | None = None) -> None:
+        """`points` are all of the trial's, in the order in which they were recorded."""
+        metrics = [Metric(p.key, p.value, milliseconds(p.unix_time), p.images_seen) for p in self._unsent(points or [])]
+        new_params = [Param(*param) for param in params.items() if param[0] not in self._params]
+        new_tags = [RunTag(*tag) for tag in tags.items() if self._tags.get(tag[0]) != tag[1]]
+        if metrics or new_params or new_tags:
+            self._client.log_batch(self.id, metrics, new_params, new_tags)
+        self._params |= set(params)
+        self._tags |= tags
+        for key in _REVOCABLE:
+            if key not in tags and key in self._tags:
+                self._client.delete_tag(self.id, key)
+                del self._tags[key]
+
+    def send_summaries(self, values: Mapping[str, float | None], images_seen: int, unix_time: float) -> None:
+        """A value that has changed goes one step further: MLflow shows the last, and no step may repeat."""
+        metrics = []
+        for key, value in values.items():
+            latest = self._latest.get(key)
+            if value is not None and (latest is None or latest.value != value):
+                metrics.append(Metric(key, value, milliseconds(unix_time), latest.step + 1 if latest else images_seen))
+        if metrics:
+            self._client.log_batch(self.id, metrics)
+            self._latest |= {metric.key: metric for metric in metrics}
+
+    def send_inputs(self, inputs: list[DatasetInput]) -> None:
+        if not self._has_inputs:
+            self._client.log_inputs(self.id, inputs)
+            self._has_inputs = True
+
+    def set_state(self, status: str, unix_time: float | None) -> None:
+        if unix_time is None:
+            if self._state[0] != "RUNNING":
+                self._client.update_run(self.id, "RUNNING")
+                self._state = "RUNNING", None
+        elif not self.has_ended(status, unix_time):
+            self._client.set_terminated(self.id, status, milliseconds(unix_time))
+            self._state = status, milliseconds(unix_time)
+
+    def _unsent(self, points: list[Point]) -> list[Point]:
+        if not points:
+            return []
+        if self._steps is None:
+            # By step and not by count: a record from storage may be behind MLflow, and then trains those again.
+            histories = (self._client.get_metric_history(self.id, key) for key in self._latest)
+            self._steps = {(metric.key, metric.step) for history in histories for metric in history}
+        unsent, self._sent = points[self._sent :], len(points)
+        return [point for point in unsent if (point.key, point.images_seen) not in self._steps]

@@ -1,0 +1,76 @@
+"""The format of a sweep's copy: one blob for its facts and one per trial, beside the folder's own files.
+
+So saving a trial costs the same however many came before it.
+"""
+
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from search._record import FORMAT, Point, Record
+from search._storage.objects import Objects
+from search._trial import Trial
+from trainers._errors import bad_input
+from trainers._files import write_atomically
+
+_FACTS = "record/sweep.json"
+_TRIALS = "record/trials"
+
+
+class Copy:
+    def __init__(self, objects: Objects, sweep_id: str) -> None:
+        self._objects, self._root = objects, sweep_id
+
+    def save_facts(self, facts: Mapping[str, Any]) -> None:
+        self._save(_FACTS, {"facts": facts})
+
+    def save_trial(self, trial: Trial, points: list[Point]) -> None:
+        self._save(f"{_TRIALS}/{trial.id}.json", {"trial": vars(trial), "points": [point[1:] for point in points]})
+
+    def save_file(self, name: str, content: bytes) -> None:
+        self._objects.put(f"{self._root}/{name}", content)
+
+    def remove_file(self, name: str) -> None:
+        self._objects.remove(f"{self._root}/{name}")
+
+    def files(self) -> set[str]:
+        """As they are named within the sweep's folder."""
+        names = {name.removeprefix(f"{self._root}/") for name in self._objects.names(self._root)}
+        return {name for name in names if not name.startswith("record/") and ".." not in name.split("/")}
+
+    def facts(self) -> dict[str, Any]:
+        return dict(self._load(_FACTS)["facts"])
+
+    def restore(self, folder: Path, facts: Mapping[str, Any]) -> Record:
+        """The record comes last, so that a folder that has one is whole."""
+
+        def fetch_file(name: str) -> None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, self._objects.get(f"{self._root}/{name}") or b"")
+
+        def fetch_trial(name: str) -> tuple[Trial, list[Point]]:
+            saved = self._load(name.removeprefix(f"{self._root}/"))
+            trial = Trial(**saved["trial"])
+            return trial, [Point(trial.id, *point) for point in saved["points"]]
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(fetch_file, self.files()))
+            trials = list(pool.map(fetch_trial, self._objects.names(f"{self._root}/{_TRIALS}")))
+        return Record.create(folder, facts, trials)
+
+    def _save(self, name: str, values: Mapping[str, Any]) -> None:
+        self.save_file(name, json.dumps({"format": FORMAT, **values}).encode())
+
+    def _load(self, name: str) -> Any:
+        place = f"{self._objects.place}/{self._root}/{name}"
+        try:
+            values = json.loads(self._objects.get(f"{self._root}/{name}") or b"")
+            later = values["format"] > FORMAT
+        except (ValueError, KeyError, TypeError) as error:
+            remedy = "Resume in the folder where the sweep last ran, or start again with --fresh"
+            raise bad_input(place, None, "is missing or damaged", remedy) from error
+        if later:
+            raise bad_input(place, None, f"has format {values['format']}, from a later version", "Upgrade yolosweep")
+        return values

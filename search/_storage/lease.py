@@ -1,0 +1,76 @@
+"""Names the current sweep in a storage, and the one driver that may write it.
+
+A driver shows that it lives by rewriting the lease. Others watch for that, so no two clocks are compared.
+"""
+
+import json
+import time
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+
+from search._storage.objects import Objects
+from trainers._errors import bad_input
+
+_NAME = "current.json"
+_WATCH_S = 20
+_FRESH_S = 5
+
+
+@dataclass(frozen=True)
+class Holder:
+    sweep_id: str
+    driver: str
+    beat: float | None
+    """None once it has let go."""
+
+
+def read_holder(objects: Objects) -> Holder | None:
+    content = objects.get(_NAME)
+    try:
+        values = json.loads(content) if content else None
+        return Holder(values["sweep_id"], values["driver"], values["beat"]) if values else None
+    except (ValueError, KeyError, TypeError) as error:
+        remedy = "Restore it, or choose another storage"
+        raise bad_input(f"{objects.place}/{_NAME}", None, "is not a file of ours", remedy) from error
+
+
+def outwait(objects: Objects, holder: Holder) -> None:
+    """Raises if the holder turns out to be alive."""
+    deadline = time.monotonic() + _WATCH_S
+    while holder.beat is not None and time.monotonic() < deadline:
+        time.sleep(1)
+        if read_holder(objects) != holder:
+            remedy = "Wait for it, stop it, or give this sweep another name"
+            raise bad_input(objects.place, None, "another driver is running the sweep here", remedy)
+
+
+class Superseded(Exception):
+    """Another driver took the lease while we could not renew it."""
+
+
+class Lease:
+    def __init__(self, objects: Objects, sweep_id: str, driver: str, predecessors: Collection[str]) -> None:
+        self._objects, self._sweep_id, self._driver = objects, sweep_id, driver
+        self._known = {driver, *predecessors}
+        self._checked = -float("inf")
+        self.lost = False
+
+    def check(self) -> None:
+        """Call before writing anything."""
+        if not self.lost and time.monotonic() - self._checked > _FRESH_S:
+            holder = read_holder(self._objects)
+            self.lost = holder is not None and holder.driver not in self._known
+            self._checked = time.monotonic()
+        if self.lost:
+            raise Superseded("another driver has taken it over")
+
+    def renew(self) -> None:
+        self._write(time.time())
+
+    def release(self) -> None:
+        self._write(None)
+
+    def _write(self, beat: float | None) -> None:
+        self._checked = -float("inf")
+        self.check()
+        self._objects.put(_NAME, json.dumps(asdict(Holder(self._sweep_id, self._driver, beat))).encode())

@@ -1,0 +1,46 @@
+"""From the sweep file's `storage` to the place of this sweep's copy."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from search._folder import folder_name
+from search._inputs import Inputs
+from search._ray.job import lasting
+from search._storage.objects import Bucket, Objects, SharedPath
+from trainers._errors import bad_input
+
+
+def open_storage(inputs: Inputs, folder: Path) -> Objects | None:
+    written, name = inputs.sweep.storage, folder_name(inputs.sweep.name)
+    if written is None:
+        return None
+    if "://" not in written:
+        root = lasting(inputs.file.path.parent / Path(written).expanduser()).absolute() / name
+        if root.resolve() == folder.resolve():
+            return None
+        if root.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(root.resolve()):
+            cause = f"the copy in {root} and the sweep's folder {folder} would lie one inside the other"
+            raise inputs.file.error(["storage"], cause, "Choose another storage or another --out")
+        return SharedPath(root)
+    # The value is never shown: it may hold a key.
+    if not re.fullmatch(r"s3://[\w.-]+(/(?!\.\.?(/|$))[^/?@]+)*/?", written):
+        remedy = "Write s3://BUCKET/PREFIX, and set AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        raise inputs.file.error(["storage"], "storage must be a path, or an S3 address without credentials", remedy)
+    with reaching(written):
+        return Bucket(f"{written.rstrip('/')}/{name}")
+
+
+@contextmanager
+def reaching(place: str) -> Iterator[None]:
+    """For the start of a run, when a store that fails is more likely misnamed than down."""
+    try:
+        yield
+    except OSError as error:
+        remedy = "Check that it exists and may be written, and for S3 the endpoint and the credentials"
+        raise bad_input(place, None, f"this storage cannot be used: {describe(error)}", remedy) from None
+
+
+def describe(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".")[:300]

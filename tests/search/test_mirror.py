@@ -1,0 +1,151 @@
+"""The copy of a sweep in a real MLflow store, through outages, lost answers and restarts."""
+
+import html
+import math
+import re
+from contextlib import closing
+from dataclasses import replace
+from urllib.parse import unquote
+
+import pytest
+from mlflow import MlflowClient
+
+from search._mlflow.location import Store
+from search._mlflow.mirror import Mirror, open_experiment
+from search._record import Record
+from search._trial import Lost
+from tests.search.reports import ONE_BATCH, finish, progress
+from trainers._contract import GpuSample
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return Store.named(f"sqlite:///{tmp_path_factory.mktemp('store')}/a b/mlflow.db")
+
+
+@pytest.fixture
+def tracked(sweep_of, store, request):
+    """A sweep with its baseline started, in an experiment of its own."""
+    name = f"<b>=1+1 'x' {request.node.name}"[:100]
+    sweep = sweep_of(f'{ONE_BATCH}\nname: "{name}"', mlflow={"tracking_uri": store.public_uri})
+    sweep.client, sweep.experiment = open_experiment(store, name)
+    sweep.warnings = []
+    sweep.mirror = Mirror(store, sweep.record, sweep.warnings.append)
+    sweep.trial = sweep.conductor.start_next()
+    return sweep
+
+
+def runs_of(sweep):
+    return {run.info.run_id: run for run in sweep.client.search_runs([sweep.experiment])}
+
+
+def curve(sweep, key):
+    history = sweep.client.get_metric_history(sweep.record.trial("t000").mlflow_run_id, key)
+    return sorted((metric.step, metric.value) for metric in history)
+
+
+def conclude(sweep):
+    sweep.results.conclude()
+    assert sweep.mirror.conclude(sweep.results.predictions(), None, 0)
+    assert sweep.mirror.close(sweep.results.files(), 0)
+
+
+@pytest.mark.parametrize("call", ["create_run", "log_batch", "log_inputs"])
+def test_a_call_whose_answer_is_lost_repeats_nothing(tracked, store, monkeypatch, call):
+    samples = tuple(GpuSample(0, 100.0 + n, images, 90, 1, None, 5) for n, images in enumerate((8, 16, 16)))
+    tracked.conductor.receive("t000", progress(16, loss=math.nan, samples=samples))
+    real = getattr(MlflowClient, call)
+
+    def unanswered(*arguments):
+        real(*arguments)
+        raise ConnectionError("gone")
+
+    with monkeypatch.context() as outage:
+        outage.setattr(MlflowClient, call, unanswered)
+        assert not tracked.mirror.catch_up()
+        assert not tracked.mirror.catch_up()
+    assert tracked.warnings == ["MLflow is behind the sweep record: gone"]
+    finish(tracked.conductor, tracked.trial, 0.8)
+    conclude(tracked)
+
+    runs = runs_of(tracked)
+    assert [run.info.status for run in runs.values()] == ["FINISHED"] * 2
+    assert [(step, math.isnan(value)) for step, value in curve(tracked, "loss")] == [(16, True), (12800, False)]
+    assert curve(tracked, "system/gpu_0_utilization_percentage") == [(8, 90), (16, 90)]
+    metrics = runs[tracked.record.trial("t000").mlflow_run_id].data.metrics
+    assert metrics["system/gpu_0_memory_usage_megabytes"] == 1.048576
+    assert "system/gpu_0_power_usage_watts" not in metrics
+    assert (
+        len(list((store.database.parent / "artifacts" / tracked.record.facts["mlflow"]["run_id"]).rglob("best.*"))) == 2
+    )
+
+
+def test_a_record_that_is_behind_mlflow_repeats_no_step_and_leaves_no_stray_run(tracked, store, tmp_path):
+    facts, baseline = tracked.record.facts, tracked.record.trial("t000")
+    tracked.conductor.start_next()
+    tracked.conductor.receive("t000", progress(16, loss=1))
+    assert tracked.mirror.catch_up()
+    first = tracked.record.trial("t000").mlflow_run_id
+    again = [point._replace(value=2.0, unix_time=point.unix_time + 9) for point in tracked.record.points("t000")]
+    again += [point._replace(images_seen=32) for point in again]
+    (tmp_path / "fetched").mkdir()
+    with closing(Record.create(tmp_path / "fetched", facts, [(baseline, again)])) as record:
+        assert Mirror(store, record, pytest.fail).catch_up()
+        assert record.trial("t000").mlflow_run_id == first
+    assert curve(tracked, "loss") == [(16, 1), (32, 2)]
+    assert len(runs_of(tracked)) == 2
+
+
+def test_an_extended_sweep_moves_the_winners_mark_and_revises_predictions(tracked):
+    finish(tracked.conductor, tracked.trial, 0.8, speed=100)
+    conclude(tracked)
+    tracked.results.reopen()
+    second = tracked.conductor.start_next()
+    assert tracked.mirror.catch_up()
+    assert runs_of(tracked)[tracked.record.facts["mlflow"]["run_id"]].info.status == "RUNNING"
+    finish(tracked.conductor, second, 0.9, speed=300)
+    tracked.record.add(replace(tracked.record.trial("t001"), subdivisions=2))
+    faster = tracked.conductor.start_next()
+    tracked.record.add(replace(faster, subdivisions=1))
+    finish(tracked.conductor, faster, 0.9, speed=900)
+    conclude(tracked)
+    runs = runs_of(tracked)
+    tags = [runs[trial.mlflow_run_id].data.tags for trial in tracked.record.trials]
+    assert [(each["outcome"], each.get("best")) for each in tags] == [("finished", None)] * 2 + [("winner", "true")]
+    assert curve(tracked, "predicted_time_s") == [(12800, 128 + 6), (12801, 64 + 6)]
+
+
+def test_a_deleted_run_is_made_again_from_the_record(tracked):
+    tracked.conductor.receive("t000", progress(16))
+    tracked.mirror.catch_up()
+    tracked.client.delete_run(tracked.record.trial("t000").mlflow_run_id)
+    finish(tracked.conductor, tracked.trial, 0.8)
+    conclude(tracked)
+    assert [step for step, _ in curve(tracked, "loss")] == [16, 12800]
+
+
+def test_the_description_holds_no_markup(tracked):
+    tracked.conductor.receive("t000", Lost("oom", "no room"))
+    tracked.record.set_facts(status="interrupted", reason="<img src=x> [a](b) **c**.jpg: cannot be decoded")
+    assert tracked.mirror.close([], 0)
+    note = runs_of(tracked)[tracked.record.facts["mlflow"]["run_id"]].data.tags["mlflow.note.content"]
+    assert not set("<>[]*") & set(note)
+    assert html.unescape(note) == tracked.record.facts["reason"]
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "https://me:hunter2@127.0.0.1/mlflow",
+        "postgresql://me:hunter2/x@127.0.0.1/db",
+        "postgresql://me:hunter2%21@127.0.0.1/db",
+        "postgresql://127.0.0.1/db?user=me&password=hunter2",
+    ],
+)
+def test_a_password_is_in_no_address_or_message(uri):
+    store = Store(uri)
+    assert store.public_uri.endswith(("://127.0.0.1/mlflow", "://127.0.0.1/db"))
+    password = unquote(re.search("hunter2[^@]*", uri)[0])
+    assert "hunter" not in store.without_secrets(OSError(f"{uri} refused; bad port '{password}'"))

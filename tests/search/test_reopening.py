@@ -1,0 +1,275 @@
+"""Later runs of a sweep, from its folder or from storage, driven by made-up reports in place of Ray."""
+
+import json
+import shutil
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from search._comparability import refuse_changes
+from search._conductor import Conductor
+from search._errors import SweepError
+from search._hardware import Hardware, Node
+from search._inputs import read_inputs
+from search._mlflow.location import Store
+from search._opening import find_origin, opened
+from search._plan import make_plan
+from search._provenance import describe
+from search._ray.job import lasting
+from search._results import Results
+from search._storage import lease
+from search._trial import Lost
+from tests.search.commands import result_of, write_sweep
+from tests.search.reports import ONE_BATCH, evaluated, finish, progress
+from tests.support import demo_text
+from trainers._contract import Checkpoint
+from trainers._data.staging import Manifest
+from trainers._errors import InputError
+
+STORED = f"{ONE_BATCH}\nstorage: store"
+
+
+@pytest.fixture(autouse=True)
+def short_watch(monkeypatch):
+    monkeypatch.setattr(lease, "_WATCH_S", 0)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """What `run` does up to the start of Ray. Leaving it is as abrupt as a kill."""
+
+    @contextmanager
+    def run(text, out="out", gpus=4, cpus=16, cfg=None, fresh=False, data="demo"):
+        path = write_sweep(tmp_path, text, cfg)
+        path.write_text(path.read_text().replace("data: demo", f"data: {data}"))
+        inputs, origin = find_origin(read_inputs(path), tmp_path / out, fresh)
+        plan = make_plan(inputs, Hardware((Node(cpus, gpus),)), origin.facts)
+        described = describe(plan, Manifest.of(inputs.project.dataset))
+        if origin.facts:
+            refuse_changes(inputs, origin.facts, described)
+        with opened(origin, described | {"mlflow": {}}) as (record, backup):
+            results = Results(plan, record, origin.folder)
+            conductor = Conductor(plan, record, results, lambda trial: None, backup)
+            yield SimpleNamespace(plan=plan, record=record, results=results, conductor=conductor, backup=backup)
+
+    return run
+
+
+def play(conductor, count=99):
+    """Trials one by one, whose scores follow from their rates."""
+    while count and (trial := conductor.start_next()):
+        finish(conductor, trial, 0.8 - abs(trial.lr_factor - 1) / 10, speed=100 * trial.gpus)
+        count -= 1
+
+
+def tried(record):
+    return [(trial.id, trial.layout, trial.lr_factor) for trial in record.trials]
+
+
+def test_the_searcher_proposes_what_it_would_have_without_the_stops(run):
+    text = "budget: {trials: 12}\nmax_concurrent: 1"
+    with run(text, "whole") as sweep:
+        play(sweep.conductor)
+        undisturbed = tried(sweep.record)
+    for _ in range(4):
+        with run(text) as sweep:
+            play(sweep.conductor, 3)
+            sweep.conductor.start_next()
+            resumed = tried(sweep.record)
+    assert resumed == undisturbed
+    assert len(resumed) == 12
+
+
+def test_the_pruner_remembers_earlier_trials(run):
+    with run(ONE_BATCH) as sweep:
+        sweep.conductor.receive(sweep.conductor.start_next().id, evaluated(3200, 0.8))
+    with run(ONE_BATCH) as sweep:
+        _, late = (sweep.conductor.start_next() for _ in range(2))
+        assert not sweep.conductor.receive(late.id, evaluated(3200, 0.2))
+
+
+@pytest.mark.parametrize(("damaged", "images"), [(0, 48), (1, 32), (2, 0)])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, tmp_path, capsys, damaged, images):
+    with run(ONE_BATCH) as sweep:
+        trial = sweep.conductor.start_next()
+        for seen in (16, 32, 48):
+            sweep.conductor.receive(trial.id, Checkpoint(seen, b"state"))
+    for path in sorted(tmp_path.rglob("*.npz"), reverse=True)[:damaged]:
+        path.write_bytes(b"stale")
+    with run(ONE_BATCH) as sweep:
+        assert sweep.conductor.start_next().images_seen == images
+    assert capsys.readouterr().err.count("is damaged") == damaged
+
+
+def test_a_failed_trial_gets_another_chance_in_the_next_run(run):
+    text = f"{ONE_BATCH}\nbudget: {{trials: 1}}\nrecovery: {{retries: 0}}"
+    with run(text) as sweep:
+        sweep.conductor.receive(sweep.conductor.start_next().id, Lost("failed", "the node died"))
+        assert sweep.conductor.exhausted
+    with run(text) as sweep:
+        play(sweep.conductor)
+        assert [(trial.status, trial.reason) for trial in sweep.record.trials] == [("finished", None)]
+
+
+def test_the_time_budget_counts_all_runs_and_no_down_time(run, monkeypatch):
+    clock = SimpleNamespace(now=time.monotonic())
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
+    for limit, expected in (("100s", 1), ("100s", 2), ("100s", 2), ("1h", 3)):
+        with run(f"{ONE_BATCH}\nbudget: {{time: {limit}}}") as sweep:
+            play(sweep.conductor, 1)
+            clock.now += 60
+            sweep.conductor.tick()
+            assert len(sweep.record.trials) == expected
+        clock.now += 10_000
+
+
+def test_a_smaller_machine_keeps_the_controls_and_says_what_must_wait(run, tmp_path):
+    with run("budget: {trials: 3}") as sweep:
+        play(sweep.conductor, 1)
+        assert sweep.conductor.start_next().gpus == 4
+    with run("budget: {trials: 3}", gpus=2, cpus=32) as sweep:
+        assert sweep.plan.cpus_per_gpu == 4
+        play(sweep.conductor)
+        sweep.results.conclude()
+    result = result_of(tmp_path / "out")
+    assert [trial["status"] for trial in result["trials"]] == ["finished", "interrupted", "finished"]
+    assert result["caveats"][0] == "These need more than the 2 GPUs that were left, and wait for a later run: t001."
+    with run("budget: {trials: 3}", gpus=8, cpus=32) as sweep:
+        assert (sweep.conductor.start_next().gpus, sweep.conductor.start_next()) == (4, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"text": "seed: 1"}, "sweep.yaml:3: seed is 1, and was 0"),
+        ({"text": "precision: fp32"}, "precision is fp32, and was auto"),
+        ({"text": "budget: {images: 6400}"}, "budget.images is 6400, and was 12800"),
+        ({"text": "cpus_per_gpu: 2"}, "cpus_per_gpu is 2, and was 4"),
+        ({"text": "recipe: {gpus: 2}"}, "recipe.gpus is 2, and was 1"),
+        ({"cfg": demo_text(learning_rate=0.002)}, r"net.cfg:\d+: learning_rate is 0.002, and was 0.004"),
+        ({"gpus": 0}, "the trials would run on CPUs, and ran on GPUs"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_change_that_spoils_the_comparison_is_refused_by_name(run, change, words):
+    with run(""):
+        pass
+    with pytest.raises(InputError, match=words), run(**{"text": ""} | change):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "words"),
+    [
+        ("train/0003.txt", lambda content: content + b"0 0.5 0.5 0.1 0.1\n", r"the training set has [\d,]+ boxes"),
+        ("train/0003.txt", lambda content: content.replace(b" 0.", b" 0.0", 2), "labels"),
+        ("train/0003.jpg", lambda content: content + b"\0", "the content of the dataset's images has changed"),
+    ],
+)
+def test_changed_data_is_refused_and_moved_data_is_not(run, tmp_path, demo_data, name, edit, words):
+    with run(""):
+        pass
+    shutil.copytree(demo_data.parent, tmp_path / "data")
+    with run("", data="data/data.yaml", cfg=f"# A remark.\n{demo_text()}"):
+        pass
+    (tmp_path / "data" / name).write_bytes(edit((tmp_path / "data" / name).read_bytes()))
+    with pytest.raises(InputError, match=words), run("", data="data/data.yaml"):
+        pass
+
+
+def test_fresh_sets_the_sweep_aside_whole(run, tmp_path):
+    with run(STORED) as sweep:
+        play(sweep.conductor, 1)
+    before = {path.relative_to(tmp_path / "out") for path in (tmp_path / "out").rglob("[!.]*")}
+    with run(f"{STORED}\nseed: 1", fresh=True) as sweep:
+        assert sweep.record.trials == []
+    assert {path.relative_to(tmp_path / "out.old1") for path in (tmp_path / "out.old1").rglob("*")} == before
+    assert len(list((tmp_path / "store").rglob("t000.weights"))) == 1
+
+
+def test_a_record_of_a_later_format_is_refused(run, tmp_path):
+    with run(""):
+        pass
+    with closing(sqlite3.connect(tmp_path / "out" / "sweep.db")) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(InputError, match="format 2, from a later version"), run(""):
+        pass
+
+
+def test_another_machine_goes_on_from_storage_alone(run, tmp_path):
+    with run(STORED) as sweep:
+        play(sweep.conductor, 2)
+        trial = sweep.conductor.start_next()
+        for images in (16, 32, 48):
+            sweep.conductor.receive(trial.id, progress(images))
+            sweep.conductor.receive(trial.id, Checkpoint(images, b"%d" % images))
+            sweep.backup.save_now(trial.id)
+        finished, points = sweep.record.trials[:2], sweep.record.points(trial.id)
+    assert len(list((tmp_path / "store").rglob("*.npz"))) == 2
+    shutil.rmtree(tmp_path / "out")
+    with run(STORED, "elsewhere") as sweep:
+        assert (sweep.record.trials[:2], sweep.record.points(trial.id)) == (finished, points)
+        assert (tmp_path / "elsewhere" / "trials" / "t001.weights").read_bytes() == b"t001"
+        trial = sweep.conductor.start_next()
+        assert (trial.id, trial.images_seen) == ("t002", 48)
+        finish(sweep.conductor, trial, 0.8)
+    assert list((tmp_path / "store").rglob("*.npz")) == []
+
+
+def test_a_folder_that_storage_has_overtaken_is_brought_up_to_date(run, tmp_path):
+    for out in ("old", "new", "old"):
+        with run(STORED, out) as sweep:
+            play(sweep.conductor, 1)
+            names = [trial.id for trial in sweep.record.trials]
+    assert names == ["t000", "t001", "t002"]
+    assert (tmp_path / "old.old1" / "sweep.db").exists()
+
+
+def test_a_sweep_goes_on_while_storage_is_down_and_catches_it_up(run, tmp_path, capsys):
+    with run(STORED) as sweep:
+        (tmp_path / "store").rename(tmp_path / "unmounted")
+        (tmp_path / "store").touch()
+        play(sweep.conductor, 2)
+        assert not sweep.backup.close([], 0)
+        (tmp_path / "store").unlink()
+        (tmp_path / "unmounted").rename(tmp_path / "store")
+        assert sweep.backup.close([], 0)
+    assert capsys.readouterr().err.count("is behind") == 1
+    with run(STORED, "elsewhere") as sweep:
+        assert [trial.status for trial in sweep.record.trials] == ["finished"] * 2
+
+
+def test_a_living_driver_keeps_its_storage_and_a_silent_one_loses_it(run, monkeypatch):
+    monkeypatch.setattr(lease, "_FRESH_S", 0)
+    with run(STORED, "first") as first:
+        with monkeypatch.context() as patient, first.backup.following():
+            patient.setattr(lease, "_WATCH_S", 60)
+            with pytest.raises(InputError, match="another driver is running the sweep"), run(STORED, "second"):
+                pass
+        with run(STORED, "second") as second:
+            first.conductor.start_next()
+            with pytest.raises(SweepError, match="another driver has taken over"):
+                first.conductor.tick()
+            assert not list(second.results.folder.parent.glob("store/**/t000.json"))
+
+
+@pytest.mark.parametrize("address", ["s3://key:hunter2@bucket/x", "s3://bucket/x?secret=hunter2", "ftp://hunter2"])
+def test_a_storage_address_with_a_secret_is_refused_unquoted(run, address):
+    with pytest.raises(InputError, match="storage must be a path") as refusal, run(f"storage: {address}"):
+        pass
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_nothing_stays_in_a_jobs_temporary_folder(tmp_path, monkeypatch):
+    (job := tmp_path / "runtime_resources" / "working_dir_files" / "_ray_pkg_1").mkdir(parents=True)
+    monkeypatch.chdir(job)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    assert lasting(job / "sweeps") == job / "sweeps"
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({}))
+    assert lasting(job / "sweeps") == tmp_path / "home" / "yolosweep" / "sweeps"
+    assert lasting(tmp_path / "kept") == tmp_path / "kept"
+    assert Store.named(None).database == tmp_path / "home" / "yolosweep" / "mlruns" / "mlflow.db"

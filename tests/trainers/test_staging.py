@@ -1,0 +1,63 @@
+"""Bringing a dataset to a machine that lacks it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from trainers._data.reading import read_dataset
+from trainers._data.staging import Manifest, bring
+from trainers._errors import InputError
+
+
+class Node:
+    """It sees `data`, and the driver sees the same files in `original`."""
+
+    def __init__(self, folder, demo_data):
+        self.folder, self.original, self.fetched = folder, demo_data.parent, []
+        shutil.copytree(self.original, folder / "data")
+        self.dataset = read_dataset(folder / "data" / "data.yaml")
+        self.manifest = Manifest.of(self.dataset)
+
+    def fetch(self, paths):
+        self.fetched += paths
+        return [(self.original / Path(path).relative_to(self.folder / "data")).read_bytes() for path in paths]
+
+    def bring(self, fetch=None):
+        steps = bring(self.dataset, self.manifest, self.folder / "cache", self.folder / "seen", fetch or self.fetch)
+        with pytest.raises(StopIteration) as done:
+            while True:
+                next(steps)
+        return done.value.value
+
+
+@pytest.fixture
+def node(tmp_path, demo_data):
+    return Node(tmp_path, demo_data)
+
+
+def test_the_same_images_are_used_where_they_lie(node):
+    assert node.bring() is node.dataset
+    assert node.fetched == []
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[::-1])])
+def test_missing_or_other_images_are_copied_once(node, harm):
+    harm(Path(node.dataset.val.images[-1]))
+    for _ in range(2):
+        assert Manifest.of(node.bring()).hashes == node.manifest.hashes
+    assert len(node.fetched) == 750
+
+
+def test_a_copy_that_was_cut_off_or_is_wrong_is_never_used(node):
+    shutil.rmtree(node.folder / "data")
+    with pytest.raises(InputError, match="has changed since the sweep started"):
+        node.bring(lambda paths: [*node.fetch(paths)[:-1], b"other"])
+    assert Manifest.of(node.bring()).hashes == node.manifest.hashes
+
+
+def test_a_node_without_room_is_named(node):
+    shutil.rmtree(node.folder / "data")
+    (node.folder / "cache").touch()
+    with pytest.raises(InputError, match=r"cache: cannot hold a copy of the dataset.*XDG_CACHE_HOME"):
+        node.bring()

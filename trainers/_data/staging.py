@@ -1,0 +1,134 @@
+"""Identifies a dataset's images by their content, and brings them to a machine that lacks them."""
+
+import hashlib
+import os
+import shutil
+import socket
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trainers._data.dataset import Dataset
+from trainers._errors import InputError, bad_input
+from trainers._files import read_bytes
+
+_CHUNK_BYTES = 32 * 2**20
+_CHUNK_FILES = 1000
+_WHOLE = "whole"
+
+
+@dataclass(frozen=True, repr=False)
+class Manifest:
+    """The distinct images, with the size and the SHA-256 of each."""
+
+    paths: tuple[str, ...]
+    sizes: tuple[int, ...]
+    hashes: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Manifest":
+        paths = tuple(dict.fromkeys(dataset.train.images + dataset.val.images))
+        sizes, hashes = zip(*_identify(paths), strict=True)
+        return cls(paths, sizes, hashes)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(self.hashes)).hexdigest()
+
+    def chunks(self) -> Iterator[slice]:
+        first = size = 0
+        for end, more in enumerate(self.sizes, 1):
+            size += more
+            if size >= _CHUNK_BYTES or end - first == _CHUNK_FILES or end == len(self.sizes):
+                yield slice(first, end)
+                first, size = end, 0
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yolosweep", "datasets").absolute()
+
+
+def bring(
+    dataset: Dataset, manifest: Manifest, cache: Path, verified: Path, fetch: Callable[[Sequence[str]], list[bytes]]
+) -> Generator[None, None, Dataset]:
+    """Returns the dataset as this machine can read it, and yields after each short piece of work.
+
+    Images that lie here at the same paths are used if they are the same, which the file `verified` then remembers.
+    Otherwise `fetch` copies them into `cache`, once for all processes and sweeps.
+    """
+    folder = cache / manifest.digest[:32]
+    if not (folder / _WHOLE).exists():
+        if verified.exists() or (yield from _are_here(manifest)):
+            verified.touch()
+            return dataset
+        try:
+            yield from _copy(manifest, folder, fetch)
+        except OSError as error:
+            raise _no_room(cache, str(error.strerror)) from error
+    places = {path: str(_place(folder, index, path)) for index, path in enumerate(manifest.paths)}
+    train, val = (replace(s, images=tuple(places[path] for path in s.images)) for s in (dataset.train, dataset.val))
+    return replace(dataset, train=train, val=val)
+
+
+def _identify(paths: Sequence[str]) -> list[tuple[int, bytes]]:
+    def identify(path: str) -> tuple[int, bytes]:
+        content = read_bytes(Path(path))
+        return len(content), hashlib.sha256(content).digest()
+
+    pool = ThreadPoolExecutor()
+    try:
+        return list(pool.map(identify, paths))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _are_here(manifest: Manifest) -> Generator[None, None, bool]:
+    for chunk in manifest.chunks():
+        try:
+            if tuple(found for _, found in _identify(manifest.paths[chunk])) != manifest.hashes[chunk]:
+                return False
+        except InputError:
+            return False
+        yield
+    return True
+
+
+def _copy(manifest: Manifest, folder: Path, fetch: Callable[[Sequence[str]], list[bytes]]) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", timeout=1, thread_local=False)
+    while not lock.is_locked:
+        try:
+            lock.acquire()
+        except Timeout:
+            yield
+    try:
+        if (folder / _WHOLE).exists():
+            return
+        for leftover in folder.glob("[0-9]*"):
+            shutil.rmtree(leftover)
+        if (needed := sum(manifest.sizes)) > (free := shutil.disk_usage(folder).free):
+            raise _no_room(folder.parent, f"it takes {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} are free")
+        for chunk in manifest.chunks():
+            for index, content in enumerate(fetch(manifest.paths[chunk]), chunk.start):
+                path = manifest.paths[index]
+                if hashlib.sha256(content).digest() != manifest.hashes[index]:
+                    raise bad_input(path, None, "has changed since the sweep started", "Put it back")
+                _place(folder, index, path).parent.mkdir(exist_ok=True)
+                _place(folder, index, path).write_bytes(content)
+            yield
+        os.sync()  # The mark must not outlive a power cut that the images did not.
+        (folder / _WHOLE).touch()
+    finally:
+        lock.release()
+
+
+def _place(folder: Path, index: int, path: str) -> Path:
+    return folder / str(index // _CHUNK_FILES) / f"{index}{Path(path).suffix}"
+
+
+def _no_room(cache: Path, why: str) -> InputError:
+    remedy = "Put the dataset there at the same path, or point XDG_CACHE_HOME there at a disk with room"
+    return bad_input(f"{socket.gethostname()}:{cache}", None, f"cannot hold a copy of the dataset: {why}", remedy)
