@@ -23,15 +23,21 @@ def expected_speedup(times: float) -> float:
     return times * _EFFICIENCY_AT_FOUR ** max(1, math.log(times, 4)) if times > 1 else times
 
 
+def timed_trials(trials: Sequence[Trial]) -> dict[Layout, list[tuple[float, str]]]:
+    """The speed and the id of each trial whose timing counts."""
+    timed: dict[Layout, list[tuple[float, str]]] = defaultdict(list)
+    for trial in trials:
+        if trial.status in ("finished", "pruned") and trial.images_per_s:
+            timed[trial.layout].append((trial.images_per_s, trial.id))
+    return dict(timed)
+
+
 def speedups(trials: Sequence[Trial], *, same_global_batch: bool = False) -> dict[Layout, Speedup]:
     """Against the layout with the same subdivisions and batch per rank, or else the same global batch.
 
     The trials of a layout pool their speeds, as they do in the ranking.
     """
-    timed: dict[Layout, list[float]] = defaultdict(list)
-    for trial in trials:
-        if trial.status in ("finished", "pruned") and trial.images_per_s:
-            timed[trial.layout].append(trial.images_per_s)
+    timed = {layout: median(speed for speed, _ in group) for layout, group in timed_trials(trials).items()}
     fewest = min((layout.gpus for layout in timed), default=1)
 
     def family(layout: Layout) -> tuple[int, int]:
@@ -39,7 +45,7 @@ def speedups(trials: Sequence[Trial], *, same_global_batch: bool = False) -> dic
 
     references = {family(layout): layout for layout in timed if layout.gpus == fewest}
     return {
-        layout: Speedup(reference, median(timed[layout]) / median(timed[reference]))
+        layout: Speedup(reference, timed[layout] / timed[reference])
         for layout in sorted(timed)
         if layout.gpus > fewest and (reference := references.get(family(layout)))
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import median
 
 from search._diagnosis.cards import Card, by_rank, while_training
@@ -9,6 +10,7 @@ from search._hardware import count_ranks
 from search._record import Record
 from search._speedup import Speedup, expected_speedup
 from search._trial import Trial
+from search._units import rounded
 from trainers._contract import Layout
 
 LEAST_UTILIZATION = 80
@@ -22,6 +24,7 @@ _MOST_THROTTLED = 0.05
 _LITTLE_MEMORY = 0.4
 # Two timings of one layout differ by about this much.
 _TIMING_NOISE = 0.05
+_LARGEST_SHORTFALL = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,8 @@ class Case:
     cards: Sequence[Card]
     record: Record
     speedups: Mapping[Layout, Speedup]
+    fastest: tuple[float, str] | None
+    """The speed and the id of the fastest trial of its layout."""
     is_winner: bool
     largest_micro_batch: int
     """That any trial has trained with."""
@@ -52,6 +57,21 @@ def _symptom(severity: float, evidence: str, remedy: str) -> Symptom:
 
 def _card(trial: Trial, card: Card) -> str:
     return "its GPU" if trial.gpus == 1 else f"the GPU of rank {card.rank}"
+
+
+def uneven_timings(case: Case) -> Symptom | None:
+    speed = case.trial.images_per_s
+    if not (speed and case.fastest) or case.trial.status not in ("finished", "pruned"):
+        return None
+    most, other = case.fastest
+    if speed >= (1 - _LARGEST_SHORTFALL) * most:
+        return None
+    evidence = f"trained {rounded(speed)} images/s, and {other} trained {rounded(most)} with the same layout."
+    remedy = (
+        "The load on the machine changed, or its devices differ, so the predicted times may rank layouts wrongly. "
+        "Run the sweep on an idle machine, or lower max_concurrent."
+    )
+    return _symptom(-speed / most, evidence, remedy)
 
 
 def starved_loader(case: Case) -> Symptom | None:
@@ -81,15 +101,18 @@ def low_utilization(case: Case) -> Symptom | None:
 
 
 def falling_utilization(case: Case) -> Symptom | None:
-    falls = [(card.quarters[0] - min(card.quarters[1:]), card.quarters, card) for card in case.cards if card.quarters]
-    if not falls or max(fall for fall, *_ in falls) < _LARGEST_FALL:
+    pairs = [
+        (card, earlier, later)
+        for card in case.cards
+        if card.quarters
+        for earlier, later in combinations(zip(card.quarters, ("first", "second", "third", "last"), strict=True), 2)
+    ]
+    if not pairs:
         return None
-    fall, quarters, card = max(falls, key=lambda each: each[0])
-    when = ("first", "second", "third", "last")[quarters.index(min(quarters))]
-    evidence = (
-        f"kept {_card(case.trial, card)} {quarters[0]:.0f}% busy in its first quarter, "
-        f"and {min(quarters):.0f}% in its {when}."
-    )
+    card, (high, before), (low, after) = max(pairs, key=lambda pair: pair[1][0] - pair[2][0])
+    if (fall := high - low) < _LARGEST_FALL:
+        return None
+    evidence = f"kept {_card(case.trial, card)} {high:.0f}% busy in its {before} quarter and {low:.0f}% in its {after}."
     remedy = "Look for other work that began on its cores or its disk. If that was another trial, lower max_concurrent."
     return _symptom(fall, evidence, remedy)
 
@@ -122,7 +145,7 @@ def underused_card(case: Case) -> Symptom | None:
     if 2 * size >= case.least_oom_micro_batch:
         return None
     evidence = f"used {used:,.0f} of a card's {whole:,.0f} MiB ({used / whole:.0%}) with a micro-batch of {size}."
-    if trial.subdivisions > 1:
+    if trial.subdivisions % 2 == 0:
         change = f"{trial.subdivisions // 2} under search.subdivisions"
     else:
         change = f"{2 * trial.global_batch} under search.global_batch"
@@ -190,7 +213,7 @@ def _gain(case: Case) -> tuple[float, str] | None:
     expected = expected_speedup(trial.gpus / speedup.reference.gpus)
     return speedup.factor / expected, (
         f"ran {speedup.factor:.2f}× as fast on {count_ranks(trial.gpus, trial.device)} as on "
-        f"{speedup.reference.gpus} at the same batch per rank, where about {expected:.3g}× is usual."
+        f"{speedup.reference.gpus} at the same batch per rank, where it should reach about {expected:.3g}×."
     )
 
 
@@ -207,7 +230,7 @@ def costly_sync(case: Case) -> Symptom | None:
     else:
         evidence += (
             f", so {count_ranks(trial.gpus, trial.device)} do the work of {trial.gpus * (1 - share):.2f}, "
-            f"where about {expected:.3g} is usual."
+            f"where they should do that of about {expected:.3g}."
         )
     remedy = "Synchronise less often, with a larger global batch, or use fewer ranks."
     if trial.device == "cuda":
@@ -230,11 +253,12 @@ def poor_scaling(case: Case) -> Symptom | None:
 
 
 CHECKS: dict[Callable[[Case], Symptom | None], str] = {
+    uneven_timings: "One layout ran at different speeds",
     throttling: "A card was throttled",
     starved_loader: "Loading images holds training back",
     slow_rank: "One rank is slower than the others",
     costly_sync: "Synchronisation eats the gain",
-    poor_scaling: "More ranks gave less speed than usual",
+    poor_scaling: "More ranks gave less speed than they should",
     full_memory: f"GPU memory is over {MOST_MEMORY:.0%} full",
     falling_utilization: "GPU utilisation fell in mid-run",
     low_utilization: f"GPU utilisation is under {LEAST_UTILIZATION}%",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from search._diagnosis.cards import Card, read_cards
 from search._diagnosis.checks import CHECKS, Case, Symptom
 from search._record import Record
-from search._speedup import speedups
+from search._speedup import speedups, timed_trials
 from search._trial import Trial
 from search._units import rounded
 
@@ -31,12 +31,15 @@ class Finding:
 
 
 def diagnose(record: Record) -> list[Finding]:
-    """Faults of the winner come first, and notes last."""
+    """Doubts about the ranking and faults of the winner come first, and notes last."""
     everything, best = record.trials, record.facts.get("best")
     trials = [trial for trial in everything if trial.status != "oom" and _updates(trial) >= _FEWEST_UPDATES]
+    if not trials:
+        return [_too_short(everything)]
     cards = _read_cards(record, [trial for trial in trials if trial.device == "cuda"], best)
     gains = speedups(everything)
-    largest = max((trial.layout.micro_batch for trial in trials), default=0)
+    fastest = {layout: max(group) for layout, group in timed_trials(trials).items()}
+    largest = max(trial.layout.micro_batch for trial in trials)
     too_large = min((trial.layout.micro_batch for trial in everything if trial.status == "oom"), default=math.inf)
     cases = [
         Case(
@@ -44,6 +47,7 @@ def diagnose(record: Record) -> list[Finding]:
             cards=cards.get(trial.id, ()),
             record=record,
             speedups=gains,
+            fastest=fastest.get(trial.layout),
             is_winner=trial.id == best,
             largest_micro_batch=largest,
             least_oom_micro_batch=too_large,
@@ -54,12 +58,23 @@ def diagnose(record: Record) -> list[Finding]:
     for check, title in CHECKS.items():
         if found := [(case, symptom) for case in cases if (symptom := check(case))]:
             findings.append(_grouped(check.__name__, title, found))
-    findings.sort(key=lambda finding: finding.trials[0] != best)
+    findings.sort(key=lambda finding: finding.trials[0] != best and finding.kind != "uneven_timings")
     return [*findings, *_ceiling(trials, best), *_unread(trials, cards)]
 
 
 def _updates(trial: Trial) -> int:
     return trial.images_seen // trial.global_batch
+
+
+def _too_short(trials: Sequence[Trial]) -> Finding:
+    return Finding(
+        kind="too_short",
+        title="Nothing was checked",
+        trials=tuple(trial.id for trial in trials),
+        evidence=f"No trial has trained for {_FEWEST_UPDATES} updates.",
+        remedy="The timings of a shorter one are mostly noise.",
+        is_fault=False,
+    )
 
 
 def _read_cards(record: Record, trials: Sequence[Trial], best: str | None) -> dict[str, list[Card]]:
@@ -105,13 +120,18 @@ def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
     values = [value for value, _ in shares]
     if len(values) > 1:
         evidence += f" The {len(values):,} trials that measured it reached {min(values):.0%} to {max(values):.0%}."
-    if share >= _NEAR_CEILING:
+    if share > 1:
+        remedy = "The ceiling is timed for about a second, so other work on the machine can put it below the trial."
+    elif share >= _NEAR_CEILING:
         remedy = "Little is left to gain around the network."
     else:
         known = {"loading": trial.data_wait_share, "synchronising": min(trial.sync_share_by_rank or [0])}
         parts = " and ".join(f"{name} took {value:.0%}" for name, value in known.items() if value and value >= 0.005)
         remedy = f"Of its time, {parts}. " if parts else ""
-        remedy += "A larger batch per rank spreads the fixed costs of the loss and of synchronising."
+        if (trial.data_wait_share or 0) > (1 - share) / 2:
+            remedy += "Faster loading would gain the most."
+        else:
+            remedy += "A larger batch per rank spreads the fixed costs of the loss and of synchronising."
     name = "The winner" if trial.id == best else trial.id
     return [
         Finding(

@@ -1,0 +1,242 @@
+"""Each fault on a trace that has it, and on one that comes close."""
+
+import re
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+import cv2
+import pytest
+
+from search._diagnosis import diagnose, findings
+from search._diagnosis.checks import CHECKS
+from search._record import Point, Record
+from search._speedup import expected_speedup, speedups
+from tests.search.builders import trial
+from tests.support import demo_cfg, spec_of
+from trainers._contract import Layout, Progress
+from trainers._loop.trial import train
+from trainers._project import read_project
+
+IMAGES, SAMPLES = 64_000, 100
+_MB_PER_MIB = 2**20 / 10**6
+
+
+def trace(name="t001", gpus=4, subdivisions=1, micro_batch=64, busy=95, throttled=0, card_mib=6500, **changes):
+    """A sound trial with its samples. A series is a number, or a function of the rank and the share done."""
+    fields = {
+        "speed": 100 * gpus * 0.95,
+        "images_seen": IMAGES,
+        "data_wait_share": 0.02,
+        "peak_memory_mib": 6000,
+        "card_memory_mib": 10_000,
+        "sync_share_by_rank": [0.05] * gpus if gpus > 1 else None,
+    }
+    series = {
+        "utilization_percentage": busy,
+        "throttled": throttled,
+        "memory_usage_megabytes": card_mib * _MB_PER_MIB,
+        "sm_clock_mhz": lambda rank, done: 1900 - 1000 * (done > 0.5),
+        "temperature_celsius": 88,
+    }
+    points = [
+        Point(name, f"system/gpu_{rank}_{key}", step * IMAGES // SAMPLES, _at(value, rank, step / SAMPLES), step)
+        for key, value in series.items()
+        for rank in range(gpus)
+        for step in range(SAMPLES + 1)
+    ]
+    layout = (gpus, gpus * subdivisions * micro_batch, subdivisions)
+    return trial(name, 0.8, layout=layout, at=IMAGES // 2, **fields | changes), points
+
+
+def _at(value, rank, done):
+    return value(rank, done) if callable(value) else value
+
+
+@pytest.fixture
+def found_in(tmp_path):
+    numbers = count()
+
+    def run(*traces, best="t001"):
+        (folder := tmp_path / str(next(numbers))).mkdir()
+        with closing(Record.create(folder, {"best": best}, traces)) as record:
+            return {finding.kind: finding for finding in diagnose(record)}
+
+    return run
+
+
+ALONE = trace("t000", gpus=1, speed=100)
+# By kind: what has the fault, what is just short of it, and the evidence.
+FAULTS = {
+    "uneven_timings": (
+        {"gpus": 1, "speed": 79},
+        {"gpus": 1, "speed": 81},
+        "trained 79.0 images/s, and t000 trained 100 with the same layout.",
+    ),
+    "low_utilization": (
+        {"busy": lambda rank, done: 79 if rank == 2 else 95},
+        {"busy": 80},
+        "kept the GPU of rank 2 busy for 79% of its training time.",
+    ),
+    "falling_utilization": (
+        {"busy": lambda rank, done: 98 if done < 0.5 else 82},
+        {"busy": lambda rank, done: 98 if done < 0.5 else 84},
+        "98% busy in its first quarter and 82% in its third.",
+    ),
+    "full_memory": (
+        {"card_mib": 9100},
+        {"card_mib": 8900},
+        "had 9,100 of a card's 10,000 MiB in use (91%).",
+    ),
+    "starved_loader": (
+        {"data_wait_share": 0.12},
+        {"data_wait_share": 0.09},
+        "waited for images during 12% of its training time.",
+    ),
+    "slow_rank": (
+        {"sync_share_by_rank": [0.2, 0.21, 0.03, 0.22]},
+        {"sync_share_by_rank": [0.11, 0.12, 0.03, 0.12]},
+        "held up by rank 2, which spent 3% of the time synchronising, while the others spent 21% waiting there.",
+    ),
+    "throttling": (
+        {"throttled": lambda rank, done: rank == 3 and done > 0.8},
+        {"throttled": lambda rank, done: rank == 3 and done > 0.96},
+        "rank 3 slowed by heat or by its hardware in 20% of the samples. Its clock was between 900 and 1,900 MHz.",
+    ),
+    "costly_sync": (
+        {"sync_share_by_rank": [0.15] * 4, "speed": 340},
+        {"sync_share_by_rank": [0.12] * 4, "speed": 352},
+        "spent 15% of its training time synchronising gradients. It ran 3.40× as fast on 4 GPUs as on 1",
+    ),
+    "poor_scaling": (
+        {"speed": 300},
+        {"speed": 340},
+        "ran 3.00× as fast on 4 GPUs as on 1 at the same batch per rank, where it should reach about 3.5×.",
+    ),
+    "underused_card": (
+        {"card_mib": 3900, "peak_memory_mib": 3500},
+        {"card_mib": 4100, "peak_memory_mib": 3500},
+        "used 3,900 of a card's 10,000 MiB (39%) with a micro-batch of 64.",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", [check.__name__ for check in CHECKS])
+def test_a_fault_is_found_alone_and_not_just_short_of_it(found_in, kind):
+    faulty, sound, evidence = FAULTS[kind]
+    found = found_in(ALONE, trace(**faulty))
+    assert list(found) == [kind]
+    assert (found[kind].trials, found[kind].is_fault) == (("t001",), True)
+    assert found[kind].evidence.startswith("The winner, t001, ")
+    assert evidence in found[kind].evidence
+    assert found_in(ALONE, trace(**sound)) == {}
+
+
+def test_start_up_and_evaluations_are_not_idleness(found_in):
+    resting, points = trace(gpus=1, busy=lambda rank, done: 0 if done in (0, 0.5, 1) else 81)
+    assert found_in((resting, points)) == {}
+    assert "low_utilization" in found_in(
+        (replace(resting, evaluations=[]), [p for p in points if p.unix_time % 5 == 0])
+    )
+
+
+def test_a_fall_after_a_slow_start_is_found_and_a_rise_is_not(found_in):
+    [finding] = found_in(trace(busy=lambda rank, done: 99 if 0.25 <= done < 0.5 else 82)).values()
+    assert "99% busy in its second quarter and 82% in its third" in finding.evidence
+    assert found_in(trace(busy=lambda rank, done: 70 if done < 0.25 else 99)) == {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "remedy"),
+    [
+        ({"busy": 60, "data_wait_share": 0.4}, "low_utilization", "it waits for images"),
+        ({"busy": 60}, "low_utilization", "Images arrive in time"),
+        ({"card_mib": 9500, "peak_memory_mib": 2000}, "full_memory", "what else is on the card"),
+        ({"sync_share_by_rank": [0.3, 0, 0.3, 0.3], "throttled": lambda rank, _: rank == 1}, "slow_rank", "cool it"),
+        ({"card_mib": 900, "peak_memory_mib": 800, "subdivisions": 4}, "underused_card", "2 under search.subdivisions"),
+        ({"card_mib": 900, "peak_memory_mib": 800, "subdivisions": 3}, "underused_card", "1536 under search.global"),
+    ],
+)
+def test_the_remedy_follows_the_cause(found_in, changes, kind, remedy):
+    assert remedy in found_in(trace(**changes))[kind].remedy
+
+
+def test_no_larger_batch_is_advised_where_it_ran_out_of_memory(found_in):
+    too_large = trial("t002", layout=(1, 128, 1), status="oom"), []
+    assert found_in(trace(card_mib=3000, peak_memory_mib=2500), too_large) == {}
+
+
+def test_a_fault_is_told_once_with_the_winner_first_and_then_the_worst(found_in):
+    waits = [trace(f"t00{n}", gpus=1, data_wait_share=share) for n, share in enumerate([0.3, 0.2, 0.01, 0.6])]
+    hot = trace("t004", gpus=1, throttled=1)
+    found = found_in(*waits, hot)
+    assert list(found) == ["starved_loader", "throttling"]
+    assert found["starved_loader"].trials == ("t001", "t003", "t000")
+    assert found_in(*waits, best="t002")["starved_loader"].evidence.startswith("The worst, t003, waited")
+
+
+@pytest.mark.parametrize(
+    ("ceiling", "title", "remedy"),
+    [
+        (400, "The winner reached 95%", "Little is left"),
+        (760, "The winner reached 50%", "loading took 2% and synchronising took 5%"),
+        (304, "The winner reached 125%", "timed for about a second"),
+    ],
+)
+def test_the_share_of_the_ceiling_is_a_note(found_in, ceiling, title, remedy):
+    [note] = found_in(trace(network_only_images_per_s=ceiling)).values()
+    assert (note.title, note.is_fault) == (f"{title} of the network-only ceiling", False)
+    assert remedy in note.remedy
+
+
+def test_the_note_points_at_loading_where_that_is_most_of_the_gap(found_in):
+    assert "Faster loading" in found_in(trace(network_only_images_per_s=760, data_wait_share=0.4))["ceiling"].remedy
+
+
+def test_what_could_not_be_checked_is_said(found_in, monkeypatch):
+    assert list(found_in((trace()[0], []))) == ["unchecked"]
+    assert list(found_in(trace(images_seen=9 * 256, data_wait_share=0.9))) == ["too_short"]
+    monkeypatch.setattr(findings, "_MOST_SAMPLES", 1)
+    found = found_in(*(trace(f"t00{n}", busy=50) for n in range(5)))
+    assert found["low_utilization"].trials == ("t001",)
+    assert "not checked in 4 of 5 trials" in found["unchecked"].title
+
+
+def test_cpu_ranks_are_never_called_gpus(found_in):
+    slow = trace(device="cpu", card_memory_mib=None, speed=150, sync_share_by_rank=[0.2, 0.5, 0.5, 0.5])[0]
+    found = found_in((replace(ALONE[0], device="cpu", card_memory_mib=None, data_wait_share=0.7), []), (slow, []))
+    assert set(found) == {"slow_rank", "costly_sync", "starved_loader"}
+    assert not re.search("GPU|card|nvidia", str([(f.title, f.evidence, f.remedy) for f in found.values()]))
+
+
+def test_a_speed_up_compares_like_with_like_and_pools_timings():
+    trials = [
+        *(trial(f"t{n}", speed=speed, layout=(1, 64, 2)) for n, speed in enumerate([90, 100, 500])),
+        trial("t3", speed=360, layout=(4, 256, 2)),
+        trial("t4", speed=250, layout=(4, 64, 2)),
+        trial("t5", speed=999, layout=(2, 128, 2), status="diverged"),
+    ]
+    assert {layout: gain.factor for layout, gain in speedups(trials).items()} == {Layout(4, 256, 2): 3.6}
+    assert {k: gain.factor for k, gain in speedups(trials, same_global_batch=True).items()} == {Layout(4, 64, 2): 2.5}
+    assert [round(expected_speedup(times), 2) for times in (1, 2, 4, 8)] == [1, 1.75, 3.5, 6.55]
+
+
+def test_huge_pictures_really_starve_the_loader(found_in, alone, demo_data, tmp_path):
+    huge = tmp_path / "huge"
+    for split in ("train", "val"):
+        (huge / split).mkdir(parents=True)
+        for path in sorted((demo_data.parent / split).glob("*.jpg"))[:2]:
+            cv2.imwrite(str(huge / split / f"{path.stem}.png"), cv2.resize(cv2.imread(str(path)), (800, 800)))
+            shutil.copy(path.with_suffix(".txt"), huge / split)
+    group = alone()
+
+    def diagnosed(data, updates):
+        project = read_project(demo_cfg(), data, None)
+        reports = train(project, spec_of(project, (1, 4, 1), updates), group)
+        last = [report for report in reports if isinstance(report, Progress)][-1]
+        measured = {"images_seen": last.images_seen, "data_wait_share": last.data_wait_share}
+        return found_in((trial("t001", speed=last.images_per_s, layout=(1, 4, 1), device="cpu", **measured), []))
+
+    assert list(diagnosed(huge.joinpath(shutil.copy(demo_data, huge)), 12)) == ["starved_loader"]
+    assert diagnosed(demo_data, 100) == {}
