@@ -51,6 +51,10 @@ def configuration(trial: Trial) -> str:
     )
 
 
+def outcome(trial: Trial) -> str:
+    return {"oom": "out of memory", "failed": "crashed"}.get(trial.status, trial.status)
+
+
 def last_line(reason: str | None) -> str | None:
     """Of a traceback, the error."""
     lines = (reason or "").strip().splitlines()

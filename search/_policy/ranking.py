@@ -77,14 +77,20 @@ def objective(trial: Trial, projections: dict[Layout, Projection], goal: Goal) -
     return getattr(projections[trial.layout], goal.optimize) if trial.layout in projections else None
 
 
+def needed_map50(standard: Trial | None, goal: Goal) -> float:
+    return max(LEAST_MAP50, (standard.map50 or 0) - goal.max_map_drop if standard else 0)
+
+
 def shortfall(trial: Trial, standard: Trial | None, goal: Goal) -> float:
     """How far the trial's mAP@0.5 lies below what a winner needs. It qualifies at 0 or less."""
-    needed = (standard.map50 or 0) - goal.max_map_drop if standard else 0
-    return max(needed, LEAST_MAP50) - (trial.map50 or 0) - _ROUNDING
+    return needed_map50(standard, goal) - (trial.map50 or 0) - _ROUNDING
 
 
 def rank(trials: Sequence[Trial], workload: Workload, goal: Goal) -> Ranking:
-    projections = project(trials, workload, goal)
+    return choose(trials, project(trials, workload, goal), goal)
+
+
+def choose(trials: Sequence[Trial], projections: dict[Layout, Projection], goal: Goal) -> Ranking:
     learned = [trial for trial in trials if trial.status == "finished" and shortfall(trial, None, goal) <= 0]
     standard = max(learned, key=lambda trial: (trial.role == "baseline", trial.map50), default=None)
     qualified = [

@@ -27,6 +27,7 @@ from search._report.figures import (
 from search._report.view import View
 from search._speedup import expected_speedup, speedups
 from search._trial import Trial
+from search._units import outcome
 from trainers._contract import Layout
 
 Points = list[tuple[Trial, float, float]]
@@ -88,18 +89,16 @@ def speed_up(view: View) -> Chart:
     ticks = sorted(counts)
     chart = figure(
         axis_at(view.ranks, ticks),
-        axis(f"Images/s over those of {count_ranks(fewest, view.device)}", ticksuffix="×", rangemode="tozero"),
+        axis(f"Speed relative to {count_ranks(fewest, view.device)}", ticksuffix="×", rangemode="tozero"),
     )
     chart.add_trace(guide("ideal", ticks, [count / fewest for count in ticks]))
     if view.device == "cuda":
-        chart.add_trace(guide("usual", ticks, [expected_speedup(count / fewest) for count in ticks], FAINT, "dot"))
+        chart.add_trace(guide("expected", ticks, [expected_speedup(count / fewest) for count in ticks], FAINT, "dot"))
     # The recipe's own family, and then those that reach furthest.
     recipe = view.baseline and view.baseline.layout
     shown = sorted(families, key=lambda layout: (layout != recipe, -families[layout][-1][0], layout))[: len(SERIES) - 2]
     for reference, colour in zip(shown, SERIES, strict=False):
-        name = f"{reference.micro_batch} × {reference.subdivisions} per rank"
-        if not weak:
-            name = f"batch {reference.global_batch}, subdivisions {reference.subdivisions}"
+        name = _family(reference, bool(weak))
         x, y = zip((fewest, 1.0), *families[reference], strict=True)
         template = f"{name}<br>%{{y:.2f}}× on %{{x}}<extra></extra>"
         look = {"line": {"color": colour}, "marker": {"size": 8}}
@@ -107,12 +106,18 @@ def speed_up(view: View) -> Chart:
     most, factor = families[shown[0]][-1]
     held = "micro-batch × subdivisions" if weak else "the global batch"
     caption = (
-        f"{count_ranks(most, view.device)} gave {factor:.2f}× of an ideal {most / fewest:.3g}× "
-        f"in the first line. Each line holds {held} fixed."
+        f"At {_family(shown[0], bool(weak))}, {count_ranks(most, view.device)} ran {factor:.2f}× as fast as {fewest}. "
+        f"Along a line, {held} stays the same."
     )
     if len(shown) < len(families):
         caption += f" {len(families) - len(shown)} more are left out."
     return Chart(key, title, caption, chart)
+
+
+def _family(layout: Layout, per_rank: bool) -> str:
+    if per_rank:
+        return f"{layout.micro_batch} × {layout.subdivisions} images per rank"
+    return f"batch {layout.global_batch}, subdivisions {layout.subdivisions}"
 
 
 def rate_and_batch(view: View) -> Chart:
@@ -136,7 +141,7 @@ def rate_and_batch(view: View) -> Chart:
             if not is_featured(view, trial):
                 groups["accurate enough" if view.qualifies(trial) else "too inaccurate"].append(point)
         else:
-            groups[{"oom": "out of memory", "failed": "crashed"}.get(trial.status, trial.status)].append(point)
+            groups[outcome(trial)].append(point)
     looks = {
         "accurate enough": {"color": COLOURS["search"]},
         "too inaccurate": {"color": COLOURS["search"], "symbol": "circle-open"},
@@ -151,9 +156,9 @@ def rate_and_batch(view: View) -> Chart:
     chart.add_traces(featured_dots(view, [point for point in points if point[0].status == "finished"]))
     notes = []
     if view.best:
-        notes.append(f"The best ran at {view.best.lr_factor:.2g}× the linear rule's rate.")
+        notes.append(f"{view.best.id} ran at {view.best.lr_factor:.2g}× the linear rule's rate.")
     if diverged := groups["diverged"]:
-        notes.append(f"{len(diverged):,} diverged, from {min(t.lr_factor for t, _, _ in diverged):.2g}× up.")
+        notes.append(f"{len(diverged):,} diverged, the lowest at {min(t.lr_factor for t, _, _ in diverged):.2g}×.")
     else:
         notes.append("None diverged.")
     if groups["out of memory"]:
@@ -172,10 +177,10 @@ def memory(view: View) -> Chart:
     sizes = [*(int(x) for _, x, _ in fitted), *(trial.layout.micro_batch for trial in failed)]
     most = max((y for _, _, y in fitted), default=0)
     card = min((trial.card_memory_mib for trial in view.trials if trial.card_memory_mib), default=None)
-    kind = "reserved by PyTorch" if view.device == "cuda" else "resident"
+    kind = "reserved" if view.device == "cuda" else "resident"
     chart = figure(
         axis_at("Micro-batch (images per pass)", sizes, type="log"),
-        axis(f"Peak MiB per rank, {kind}", rangemode="tozero", tickformat=",d"),
+        axis(f"Peak {kind} MiB per rank", rangemode="tozero", tickformat=",d"),
     )
     # A card that dwarfs every trial would flatten the points.
     if card and (failed or most > card / 4):
@@ -230,7 +235,7 @@ def classes(view: View) -> Chart:
             hovertext=[as_text(names[index]) for index in order],
             hoverinfo="text",
         )
-    caption = f"From the weakest up: “{names[order[0]]}” has {scores[0][0]:.3f}."
+    caption = f"The weakest class of {lead.id} is “{names[order[0]]}”, at {scores[0][0]:.3f}."
     if len(order) < len(scores):
         caption += f" These are the weakest {len(order)} of {len(scores):,}."
     if absent := len(names) - len(scores):

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from search._report.view import View
 from search._trial import Trial
-from search._units import configuration
+from search._units import configuration, outcome
 
 COLOURS = {"best": "#0b8a5c", "baseline": "#28313f", "linear": "#d97706", "search": "#4c7fd1"}
 """page.css has the same."""
@@ -46,7 +46,7 @@ def figure(x: dict[str, Any], y: dict[str, Any], **layout: Any) -> go.Figure:
 
 
 def axis(title: str, **more: Any) -> dict[str, Any]:
-    return {"title": {"text": title, "standoff": 8, "font": {"size": 12}}, **more}
+    return {"title": {"text": title, "standoff": 12, "font": {"size": 12}}, **more}
 
 
 def axis_at(title: str, values: Iterable[int], **more: Any) -> dict[str, Any]:
@@ -74,14 +74,14 @@ def dots(view: View, name: str, points: Sequence[tuple[Trial, float, float]], **
     )
 
 
-def featured_dots(view: View, points: Sequence[tuple[Trial, float, float]], **marker: Any) -> list[go.Scatter]:
-    """The controls and the best, with the best on top."""
-    shapes = {"best": ("star", 17), "baseline": ("square", 11), "linear": ("diamond", 12)}
+def featured_dots(view: View, points: Sequence[tuple[Trial, float, float]]) -> list[go.Scatter]:
+    """The controls and the best, with the best on top. The page has one key to them for all charts."""
+    shapes = {"best": ("star", 17), "baseline": ("square", 14), "linear": ("diamond", 12)}
     traces = []
     for point in sorted((p for p in points if is_featured(view, p[0])), key=lambda p: p[0] is view.best):
         part = view.part(point[0])
         look = {"symbol": shapes[part][0], "size": shapes[part][1], "line": {"color": "white", "width": 1}}
-        traces.append(dots(view, view.label(point[0]), [point], **look | {"color": COLOURS[part]} | marker))
+        traces.append(dots(view, view.label(point[0]), [point], **look, color=COLOURS[part]).update(showlegend=False))
     return traces
 
 
@@ -90,8 +90,8 @@ def is_featured(view: View, trial: Trial) -> bool:
 
 
 def hover(view: View, trial: Trial) -> str:
-    outcome = f"mAP@0.5 {trial.map50:.3f}" if trial.status == "finished" and trial.map50 is not None else trial.status
-    return f"<b>{view.label(trial)}</b>: {outcome}<br>{configuration(trial)}"
+    result = f"mAP@0.5 {trial.map50:.3f}" if trial.status == "finished" and trial.map50 is not None else outcome(trial)
+    return f"<b>{view.label(trial)}</b>: {result}<br>{configuration(trial)}"
 
 
 def as_text(name: str) -> str:

@@ -15,7 +15,7 @@ from search._report.samples import LEAST_SCORE, read_samples
 from search._report.table import columns
 from search._report.verdict import verdict
 from search._report.view import View
-from search._units import some_of
+from search._units import outcome, some_of
 
 _GOALS = {
     "time": "the least time",
@@ -53,6 +53,7 @@ def as_html(view: View, table: bytes) -> bytes:
         goal=_goal(view),
         findings=findings,
         some_of=some_of,
+        outcome=outcome,
         charts=charts,
         figures={chart.key: chart.figure.to_plotly_json() for chart in charts if chart.figure},
         samples=read_samples(view.folder, len(view.facts["classes"])) if view.finished and view.best else [],

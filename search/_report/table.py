@@ -8,7 +8,7 @@ from typing import Any
 
 from search._report.view import PREDICTIONS, View
 from search._trial import Trial
-from search._units import COSTS, cost_of, last_line, rounded
+from search._units import COSTS, cost_of, last_line, outcome, rounded
 
 _FIELDS = (
     *("id", "role", "status", "device", "gpus", "global_batch", "subdivisions", "micro_batch"),
@@ -40,13 +40,13 @@ def columns(view: View) -> dict[str, Column]:
 
     cost, cost_name = cost_of(view.goal.optimize, view.device)
     every = {
-        "status": Column("Status", lambda t: t.status, is_text=True),
+        "status": Column("Status", outcome, is_text=True),
         "gpus": Column(view.ranks, lambda t: t.gpus),
         "global_batch": Column("Global batch", lambda t: t.global_batch),
         "subdivisions": Column("Subdi\N{SOFT HYPHEN}visions", lambda t: t.subdivisions),
         "micro_batch": Column("Micro-batch", lambda t: t.layout.micro_batch),
         "learning_rate": Column("Rate", lambda t: t.learning_rate, "{:.3g}".format),
-        "lr_factor": Column("× linear rule", lambda t: t.lr_factor, "{:.2f}".format),
+        "lr_factor": Column("×\N{NO-BREAK SPACE}linear rule", lambda t: t.lr_factor, "{:.2f}".format),
         "map50": Column("mAP@0.5", lambda t: final(t, t.map50), "{:.3f}".format),
         "map50_95": Column("mAP@ 0.5:0.95", lambda t: final(t, t.map50_95), "{:.3f}".format),
         "time": Column("Predicted time", view.predicted, COSTS["time"]),
@@ -54,11 +54,8 @@ def columns(view: View) -> dict[str, Column]:
         "images_per_s": Column("Images/s", lambda t: t.images_per_s, rounded),
         "data_wait_share": Column("Data wait", lambda t: t.data_wait_share, "{:.0%}".format),
         "peak_memory_mib": Column("Peak MiB", lambda t: t.peak_memory_mib, rounded),
-        "images_seen": Column("Images seen", lambda t: t.images_seen, "{:,}".format),
         "restarts": Column("Restarts", lambda t: t.restarts or None),
-        "reason": Column(
-            "Why it stopped", lambda t: None if t.status == "running" else last_line(t.reason), is_text=True
-        ),
+        "reason": Column("Why not the best", view.why_not, is_text=True),
     }
     return {key: column for key, column in every.items() if any(column.value(t) is not None for t in view.trials)}
 
@@ -75,7 +72,7 @@ def as_csv(view: View) -> bytes:
         scores = (trial.ap_per_class or [None] * len(classes))[: len(classes)]
         row = [
             *(fields[name] for name in _FIELDS),
-            *map(view.predictions.get(trial.id, {}).get, PREDICTIONS),
+            *(None if (g, trial.device) == ("gpu_hours", "cpu") else view.predicted(trial, g) for g in PREDICTIONS),
             int(view.finished and trial is view.best),
             view.name,
             last_line(trial.reason),

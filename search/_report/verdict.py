@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from search._hardware import count_ranks
 from search._report.view import View
-from search._units import COSTS, cost_of, rounded
-from trainers._files import is_file, read_text
-
-_OUTCOMES = {"oom": "out of memory", "failed": "crashed"}
+from search._units import COSTS, cost_of, outcome, rounded
+from trainers._files import is_file, read_text, split_lines
 
 
 class Tile(NamedTuple):
@@ -37,7 +35,7 @@ class Verdict:
 
 
 def verdict(view: View) -> Verdict:
-    counts = Counter(_OUTCOMES.get(trial.status, trial.status) for trial in view.trials)
+    counts = Counter(outcome(trial) for trial in view.trials)
     outcomes = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     best, reason = view.best, view.facts.get("reason")
     if view.finished:
@@ -57,7 +55,7 @@ def _tiles(view: View) -> list[Tile]:
     best = view.best
     if best is None:
         return []
-    baseline = view.baseline if view.baseline is not best and view.baseline is view.standard else None
+    baseline = view.baseline if view.baseline is not best and view.baseline is view.ranking.standard else None
     cost, name = cost_of(view.goal.optimize, view.device)
     tiles = []
     if ours := view.predicted(best, cost):
@@ -68,13 +66,13 @@ def _tiles(view: View) -> list[Tile]:
     tiles.append(Tile("mAP@0.5", f"{best.map50:.3f}", f"{note}needed {view.needed_map50:.3f}"))
     note = f"baseline {rounded(baseline.images_per_s)}" if baseline else "in the steady state"
     tiles.append(Tile("Images/s", rounded(best.images_per_s), note))
-    note = f"batch {best.global_batch}, subdivisions {best.subdivisions}, rate {best.learning_rate:.3g}"
+    note = f"global batch {best.global_batch}, rate {best.learning_rate:.3g}"
     return [*tiles, Tile("Runs on", count_ranks(best.gpus, best.device), note)]
 
 
 def cfg_diff(before: str, after: str) -> list[DiffLine]:
     """Each changed line beside the line that it replaces, with no context."""
-    old, new = before.splitlines(), after.splitlines()
+    old, new = ([line.rstrip("\r\n") for line in split_lines(text)] for text in (before, after))
     lines: list[DiffLine] = []
     for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if tag == "equal":

@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from search._policy.ranking import LEAST_MAP50, shortfall
+from search._policy.ranking import Projection, Ranking, choose, needed_map50, objective, shortfall
 from search._record import Record
 from search._sweep_file import Goal
 from search._trial import Trial
-from trainers._contract import Device
+from search._units import cost_of, last_line
+from trainers._contract import Device, Layout
 from trainers._errors import bad_input
 from trainers._files import read_text
 
@@ -28,8 +29,7 @@ class View:
     record: Record
     trials: list[Trial]
     goal: Goal
-    predictions: dict[str, dict[str, float | None]]
-    """By trial, and then by goal."""
+    projections: dict[Layout, Projection]
     caveats: list[str]
     warnings: list[str]
     darknet_command: str | None
@@ -57,39 +57,48 @@ class View:
         return "GPUs" if self.device == "cuda" else "CPU ranks"
 
     def predicted(self, trial: Trial, goal: str = "time") -> float | None:
-        value = self.predictions.get(trial.id, {}).get(goal)
-        if goal == "gpu_hours" and value is None and (time := self.predicted(trial)):
-            return trial.gpus * time / 3600  # result.json has none for CPU ranks.
-        return value
+        """Only a finished trial stands for a whole training."""
+        return getattr(self.projections.get(trial.layout), goal, None) if trial.status == "finished" else None
 
     @cached_property
     def baseline(self) -> Trial | None:
         return next((trial for trial in self.trials if trial.role == "baseline"), None)
 
     @cached_property
-    def standard(self) -> Trial | None:
-        """As in the ranking."""
-        learned = (t for t in self.trials if t.status == "finished" and shortfall(t, None, self.goal) <= 0)
-        return max(learned, key=lambda trial: (trial.role == "baseline", trial.map50), default=None)
+    def ranking(self) -> Ranking:
+        return choose(self.trials, self.projections, self.goal)
 
     @property
     def needed_map50(self) -> float:
-        return max(LEAST_MAP50, (self.standard.map50 or 0) - self.goal.max_map_drop if self.standard else 0)
+        return needed_map50(self.ranking.standard, self.goal)
 
     def qualifies(self, trial: Trial) -> bool:
-        return trial.status == "finished" and shortfall(trial, self.standard, self.goal) <= 0
+        return trial.status == "finished" and shortfall(trial, self.ranking.standard, self.goal) <= 0
 
     @cached_property
     def best(self) -> Trial | None:
         """The winner, or before the end the trial that would win now."""
         if self.finished:
             return next((trial for trial in self.trials if trial.id == self.facts.get("best")), None)
-        optimize, places = self.goal.optimize, []
-        for trial in filter(self.qualifies, self.trials):
-            accuracy = trial.map50 or 0
-            if (cost := -accuracy if optimize == "map" else self.predicted(trial, optimize)) is not None:
-                places.append(((cost, trial.role != "baseline", -accuracy, self.predicted(trial) or 0), trial))
-        return min(places, key=lambda place: place[0])[1] if places else None
+        return self.ranking.best
+
+    def why_not(self, trial: Trial) -> str | None:
+        """What kept a trial from being the best."""
+        if trial is self.best or trial.status == "running":
+            return None
+        if trial.status != "finished":
+            return last_line(trial.reason)
+        if not self.qualifies(trial):
+            return f"mAP {_least(self.needed_map50 - (trial.map50 or 0))} short"
+        if self.best is None:
+            return None
+        ours, theirs = (objective(each, self.projections, self.goal) for each in (trial, self.best))
+        if ours is None or theirs is None:
+            return "not timed"
+        if self.goal.optimize != "map" and ours > theirs:
+            return f"{_more(ours / theirs)} {cost_of(self.goal.optimize, self.device)[1]}"
+        gap = (self.best.map50 or 0) - (trial.map50 or 0)
+        return f"mAP {_least(gap)} lower" if gap > 0 else "a tie"
 
     @cached_property
     def featured(self) -> list[Trial]:
@@ -116,10 +125,7 @@ def read_view(folder: Path, record: Record) -> View:
             record=record,
             trials=record.trials,
             goal=Goal.model_validate(result["goal"]),
-            predictions={
-                trial["id"]: {goal: trial[key] and float(trial[key]) for goal, key in PREDICTIONS.items()}
-                for trial in result["trials"]
-            },
+            projections=dict(_projection(trial) for trial in result["trials"] if trial[PREDICTIONS["time"]]),
             caveats=list(result["caveats"]),
             warnings=list(result["warnings"]),
             darknet_command=result.get("darknet_command"),
@@ -130,3 +136,21 @@ def read_view(folder: Path, record: Record) -> View:
         line = error.lineno if isinstance(error, json.JSONDecodeError) else None
         remedy = "Restore it from MLflow or a backup, or run the sweep again to rewrite it"
         raise bad_input(path, line, "is not the result of a sweep", remedy) from error
+
+
+def _projection(trial: dict[str, Any]) -> tuple[Layout, Projection]:
+    layout = Layout(trial["gpus"], trial["global_batch"], trial["subdivisions"])
+    time, energy, cost = (trial[PREDICTIONS[goal]] for goal in ("time", "energy", "cost"))
+    # result.json has no GPU-hours for CPU ranks.
+    return layout, Projection(time, layout.gpus * time / 3600, energy and float(energy), cost and float(cost))
+
+
+def _more(ratio: float) -> str:
+    if ratio >= 2:
+        return f"{ratio:.1f}× the"
+    return f"{ratio - 1:.0%} more" if ratio >= 1.01 else "under 1% more"
+
+
+def _least(gap: float) -> str:
+    """A gap in mAP, which must not read as none."""
+    return f"{gap:.3f}" if gap >= 0.0005 else "under 0.001"

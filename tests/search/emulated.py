@@ -22,14 +22,14 @@ _GPU_SERIES = {
 }
 
 
-def store_sweep(folder, plan, trials, status="finished"):
+def store_sweep(folder, plan, trials, status="finished", weights=b""):
     """Leaves in `folder` what a sweep with these pairs of a trial and its points would."""
     folder.mkdir(exist_ok=True)
     with closing(Record.create(folder, facts_of(plan), trials)) as record:
         results = Results(plan, record, folder)
         if status == "finished":
             if best := results.ranking().best:
-                results.keep_weights(best.id, b"")
+                results.keep_weights(best.id, weights)
             results.conclude()
         else:
             record.set_facts(status=status)

@@ -1,0 +1,158 @@
+"""The report and MLflow's UI, as a user sees them in Chromium."""
+
+import csv
+import json
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from search._hardware import Hardware, Node
+from search._inputs import read_inputs
+from search._plan import make_plan
+from search._report import write_report
+from search._report.samples import read_samples, write_samples
+from tests.search.browser import chromium, needs_chromium, new_tab, open_report
+from tests.search.commands import result_of
+from tests.search.emulated import emulated_trials, store_sweep
+from tests.support import ROOT, demo_text
+
+pytestmark = [pytest.mark.slow, needs_chromium]
+
+# Each would make an element, or end one, if it were taken for markup.
+SWEEP_NAME = "=1+1 </title></script><img src=x onerror=alert(1)> **b** {{7*7}}"
+CLASSES = ["=<b>disc</b>&amp;", '"><img src=x onerror=alert(2)>', "</script><a href=x>a"]
+FILE_NAME = '=<img src=x onerror=alert(3)>"&lt;'
+COMMENT = "# </code><img src=x onerror=alert(4)>"
+REASON = '=2+2 "><img src=x onerror=alert(5)> [a](x)'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def tab(browser):
+    with new_tab(browser) as tab:
+        yield tab
+
+
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory, demo, demo_data):
+    """A sweep on emulated GPUs in which all that a user can name has markup, with the demo's weights."""
+    work = tmp_path_factory.mktemp("odd")
+    (work / "pictures").mkdir()
+    for suffix in (".jpg", ".txt"):
+        for number in range(6):
+            shutil.copy(demo_data.parent / f"val/{number:04}{suffix}", work / f"pictures/{FILE_NAME}{number}{suffix}")
+    files = {"cfg": f"{FILE_NAME}.cfg", "data": f"{FILE_NAME}.yaml"}
+    (work / files["cfg"]).write_text(demo_text(subdivisions=f"2 {COMMENT}", learning_rate=f"0.004 {COMMENT}"))
+    (work / files["data"]).write_text(json.dumps({"train": "pictures", "val": "pictures", "names": CLASSES}))
+    search = {"gpus": [1, 2, 4], "global_batch": [16, 32, 64, 128], "subdivisions": [1, 2]}
+    (work / "sweep.yaml").write_text(json.dumps({"name": SWEEP_NAME, "search": search, **files}))
+    plan = make_plan(read_inputs(work / "sweep.yaml"), Hardware((Node(16, 4),)))
+    *trials, (before, _), (last, _) = emulated_trials(plan, 30)
+    trials += [(replace(before, status="oom"), []), (replace(last, status="failed", reason=REASON), [])]
+    folder = store_sweep(work / "out", plan, trials, weights=(demo.folder / "best.weights").read_bytes())
+    write_samples(folder, plan.inputs.project, folder / "best.weights")
+    write_report(folder)
+    return SimpleNamespace(work=work, plan=plan, folder=folder, result=result_of(folder))
+
+
+@pytest.fixture(scope="module")
+def demo_copy(tmp_path_factory, demo):
+    folder = shutil.copytree(demo.folder, tmp_path_factory.mktemp("copy") / "demo")
+    write_samples(folder, read_inputs(ROOT / "sweep.yaml").project, folder / "best.weights")
+    write_report(folder)
+    return folder
+
+
+def traces(page, chart):
+    return {trace["name"]: trace for trace in page.eval_on_selector(f"#{chart} .plot", "plot => plot.data")}
+
+
+def test_a_real_sweeps_report_works_offline(browser, demo, demo_copy, tmp_path):
+    shutil.copy(demo_copy / "report.html", tmp_path)
+    with new_tab(browser, offline=True) as tab:
+        page = open_report(tab, tmp_path)
+        assert page.inner_text(".headline") == demo.result["reason"]
+        assert page.locator("#diff .diff").bounding_box()["y"] < 500
+        drawn = page.locator("figure:has(.main-svg .trace)").evaluate_all("all => all.map(each => each.id)")
+        assert drawn == ["pareto", "speedup", "rates", "memory", "loss", "map", "classes"]
+        [star] = [trace for name, trace in traces(page, "pareto").items() if "winner" in name]
+        assert (star["x"], star["y"]) in [
+            ([demo.best["predicted_time_s"] / unit], [demo.best["map50"]]) for unit in (1, 60)
+        ]
+        assert "The ranks were CPU processes" in page.inner_text("#utilization")
+        assert page.locator("#samples img").evaluate_all("all => all.map(each => each.naturalWidth)") == [64] * 6
+        assert page.locator("#samples .detection").count() >= 6
+        assert page.locator("#trials tbody tr").count() == 8
+    assert (tab.errors, tab.requests) == ([], [(tmp_path / "report.html").as_uri()])
+
+
+def test_samples_lie_on_their_labels_and_belong_to_the_winner(demo_copy, tmp_path):
+    boxes = [(box, sample.truths) for sample in read_samples(demo_copy, 3) for box in sample.detections]
+    hits = [any(box[:5] == pytest.approx(truth[:5], abs=0.1) for truth in truths) for box, truths in boxes]
+    assert sum(hits) > 0.7 * len(hits)
+    shutil.copy(demo_copy / "samples.json", tmp_path)
+    (tmp_path / "best.weights").write_bytes(b"another winner's")
+    assert read_samples(tmp_path, 3) == []
+
+
+def test_the_charts_of_a_gpu_sweep_show_its_trials(tab, odd):
+    page, trials = open_report(tab, odd.folder), odd.result["trials"]
+    rates = traces(page, "rates")
+    for name, status in (("diverged", "diverged"), ("out of memory", "oom"), ("crashed", "failed")):
+        assert rates[name]["y"] == [trial["learning_rate"] for trial in trials if trial["status"] == status]
+    assert rates["linear rule"]["y"] == pytest.approx([0.004 * batch / 16 for batch in rates["linear rule"]["x"]])
+    gains = traces(page, "speedup")
+    assert (gains["ideal"]["y"], gains["expected"]["y"]) == ([1, 2, 4], [1, 1.75, 3.5])
+    assert gains["8 × 2 images per rank"]["y"][-1] == pytest.approx(3.8, abs=0.05)
+    assert traces(page, "memory")["the card"]["y"] == [24_000] * 2
+    for name, ranks in (("t001", 4), ("t000", 1)):
+        page.select_option("#utilization select", name)
+        page.locator("#utilization .legendtext", has_text="rank 3").wait_for(state="visible" if ranks > 3 else "hidden")
+        assert page.locator("#utilization .scatterlayer .trace").count() == ranks + 1
+    assert tab.errors == []
+
+
+def test_the_table_sorts_by_value_and_downloads_as_csv(tab, odd):
+    page = open_report(tab, odd.folder)
+    timed = [trial["predicted_time_s"] for trial in odd.result["trials"] if trial["predicted_time_s"]]
+    times = {trial["id"]: trial["predicted_time_s"] for trial in odd.result["trials"]}
+    for descending in (False, True):
+        page.locator("#trials").get_by_role("button", name="Predicted time").click()
+        shown = [times[label.split()[0]] for label in page.locator("#trials tbody th").all_inner_texts()]
+        assert shown == sorted(timed, reverse=descending) + [None] * (len(times) - len(timed))
+    with page.expect_download() as download:
+        page.get_by_text("Download as CSV").click()
+    assert download.value.path().read_bytes() == (odd.folder / "trials.csv").read_bytes()
+
+
+def test_the_report_fits_a_phone(browser, odd):
+    with new_tab(browser, width=390) as tab:
+        assert open_report(tab, odd.folder).evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_names_stay_text_in_the_report_and_the_csv(tab, odd):
+    page = open_report(tab, odd.folder)
+    assert (page.title(), page.inner_text("h1")) == (f"{SWEEP_NAME} · yolosweep", SWEEP_NAME)
+    assert page.locator("#samples .key span").all_inner_texts() == CLASSES
+    ticks = [text.strip() for text in page.locator("#classes .ytick text").all_text_contents()]
+    assert ticks == [CLASSES[0], f"{CLASSES[1][:21]}…", CLASSES[2]]
+    page.evaluate("Plotly.Fx.hover(document.querySelector('#classes .plot'), [{curveNumber: 0, pointNumber: 1}])")
+    assert page.text_content("#classes .hovertext") == CLASSES[1]
+    assert page.locator("#samples img").first.get_attribute("alt") == f"{FILE_NAME}0.jpg"
+    assert f"{FILE_NAME}.cfg" in page.text_content("#provenance")
+    assert COMMENT in page.inner_text("#diff")
+    assert page.locator("#trials .failed .reason").get_attribute("title") == REASON
+    assert page.locator("[onerror], img[src=x], b, a:not([download])").count() == 0
+    assert (tab.errors, tab.refused) == ([], [])
+    with (odd.folder / "trials.csv").open(newline="", encoding="utf-8") as file:
+        header, *rows = csv.reader(file)
+    assert header[-3:] == [f"ap50 {name}" for name in CLASSES]
+    assert rows[-1][-5:-3] == [f"'{SWEEP_NAME}", f"'{REASON}"]
+    assert not [cell for row in [header, *rows] for cell in row if cell.startswith(("=", "+", "-", "@"))]

@@ -1,0 +1,169 @@
+"""What a sweep prints, to a pipe and to a terminal, and the time that it says is left."""
+
+import re
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from search import _terminal as terminal
+from search._diagnosis import Finding
+from search._record import Record
+from search._sweep_file import Budget
+from search._terminal import progress
+from search._time_left import time_left
+from search._units import rough_duration
+from tests.search.builders import plan_of, trial
+
+IMAGES = 12_800
+
+
+def ended(name, map50=0.8, speed=100, layout=(1, 16, 1), started_at=0, **more):
+    """It took 9 s to start and 1 s to evaluate."""
+    seconds = IMAGES / speed
+    times = {"train_s": seconds, "started_at": started_at, "ended_at": started_at + seconds + 10}
+    return trial(name, map50, speed, layout, **{"at": IMAGES, "images_seen": IMAGES} | times | more)
+
+
+def begun(name, images=0, speed=None, layout=(1, 16, 1), status="running", **more):
+    return trial(name, None, speed, layout, status=status, images_seen=images, train_s=speed and images / speed, **more)
+
+
+@pytest.fixture
+def record_of(tmp_path):
+    with closing(Record.create(tmp_path, {})) as record:
+
+        def fill(*trials):
+            for each in trials:
+                record.add(each)
+            return record
+
+        yield fill
+
+
+@pytest.fixture
+def plan(tmp_path):
+    return plan_of(tmp_path, "budget: {trials: 4}")
+
+
+@pytest.fixture
+def screen(monkeypatch, capsys):
+    """Makes standard output a terminal of 100 × 12, and gives what was drawn on it."""
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100", "LINES": "12"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("TTY_INTERACTIVE", raising=False)
+    return lambda: re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", capsys.readouterr().out)
+
+
+def test_a_pipe_gets_a_plain_line_per_event_of_a_resumed_sweep(plan, record_of, capsys):
+    record = record_of(ended("t000", role="baseline"), begun("t001", 3200, 200, (2, 32, 1), "interrupted"))
+    display = terminal.ProgressDisplay(plan, record)
+    with display.shown():
+        display.notify(record.update("t001", status="running", restarts=1))
+        display.notify(record.update("t001", restarts=2, reason="Traceback\nOSError: the node left"))
+        halfway = trial("t001", 0.5, 200, (2, 32, 1), status="running", images_seen=6400, restarts=2)
+        for each in (halfway, ended("t001", 0.8, 200, (2, 32, 1)), begun("t002")):
+            record.add(each)
+            display.notify(each)
+    assert capsys.readouterr().out.splitlines() == [
+        "t001 search   resumed: 2 GPUs, batch 32, subdivisions 1, rate 0.001",
+        "t001 search   restarted: OSError: the node left",
+        "t001 search   50%: mAP@0.5 0.500, 200 images/s",
+        "t001 search   finished: mAP@0.5 0.800, 200 images/s",
+        "2 of 4 trials ended, a predicted 75 s left; "
+        "best so far t001, mAP@0.5 0.800, a predicted 52% of the baseline's time",
+        "t002 search   started: 1 GPU, batch 16, subdivisions 1, rate 0.001",
+    ]
+
+
+def test_a_terminal_gets_a_table_of_the_running_trials_that_fits(plan, record_of, screen):
+    running = [begun(f"t00{number}", 3200, 100) for number in range(2, 7)]
+    record = record_of(ended("t000", role="baseline"), begun("t001", 6400, 100, status="interrupted"), *running)
+    display = terminal.ProgressDisplay(plan, record)
+    with display.shown():
+        record.update("t003", images_seen=9600, map50=0.75)
+        display.notify(record.update("t002", status="failed", reason="[bold]cell[/bold] [/x] \x1b[2J"))
+    earlier, _, frame = screen().rpartition("\ntrial ")
+    assert "rate 0.001) failed: [bold]cell[/bold] [/x] \\x1b[2J" in " ".join(earlier.split())
+    rows = [re.sub("[━╸╺]", "", line).split() for line in frame.strip().splitlines()]
+    assert rows[1] == ["t003", "1", "16", "1", "0.001", "75%", "0.750", "100"]
+    assert [row[0] for row in rows[2:4]] == ["t004", "t005"]
+    assert re.search(r"and 1 more\n\d of 7 trials ended, a predicted .* left\nBest so far t000, mAP@0.5 0.800", frame)
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_events_and_frames_do_not_read_every_trial(plan, tmp_path, monkeypatch, request, live):
+    if live:
+        request.getfixturevalue("screen")
+    monkeypatch.setattr(progress.time, "monotonic", lambda: 0)
+    with closing(Record.create(tmp_path, {}, [(ended(f"t{n:03}"), []) for n in range(2000)])) as record:
+        display, readings, read = terminal.ProgressDisplay(plan, record), [], Record.trials.fget
+        monkeypatch.setattr(Record, "trials", property(lambda self: readings.append(1) or read(self)))
+        for number in range(20):
+            display.notify(record.update(f"t{number:03}", status="pruned"))
+            if live:
+                display._frame()
+    assert len(readings) == 1
+
+
+def test_the_table_can_be_printed_once(capsys):
+    terminal.show_trials([], IMAGES)
+    terminal.show_trials([begun("t000", 3200, 1234, role="baseline", device="cpu"), begun("t001")], IMAGES)
+    assert capsys.readouterr().out.splitlines() == [
+        "trial         CPU ranks batch subdiv  rate  done mAP@0.5 images/s",
+        "t000 baseline         1    16      1 0.001   25%       -    1,234",
+        "t001                  1    16      1 0.001 start       -        -",
+    ]
+
+
+def test_names_cannot_command_the_terminal(tmp_path, capsys):
+    terminal.show_plan(plan_of(tmp_path, r'name: "=[red]é\e]0;x\a\r\x9b"'))
+    terminal.warn("a\x1b[2J\tb")
+    shown = capsys.readouterr()
+    assert shown.out.startswith(r"Sweep =[red]é\x1b]0;x\x07\r\x9b: up to")
+    assert shown.err == "warning: a\\x1b[2J\tb\n"
+
+
+def test_findings_come_with_their_trials_evidence_and_remedy(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    names = tuple(f"t00{number}" for number in range(9))
+    fault = Finding(kind="a", title="Slow", trials=names, evidence="It waited. " * 6, remedy="Feed it.")
+    terminal.show_findings([])
+    terminal.show_findings([fault, replace(fault, title="Near", evidence="It ran.", remedy="Good.", is_fault=False)])
+    assert capsys.readouterr().out.splitlines() == [
+        *("", "Diagnosis", "- Slow (t000, t001, t002, t003, t004 and 4 more)"),
+        *("    It waited. It waited. It waited. It waited. It waited.", "    It waited.", "    Remedy: Feed it."),
+        *("- Near", "    It ran.", "    Good."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("trials", "budget", "ranks", "at_once", "expected"),
+    [
+        pytest.param([begun("t0")], {"trials": 4}, 1, None, None, id="no speed yet"),
+        pytest.param([ended("t0")], {"trials": 1}, 1, None, 0, id="all ended"),
+        pytest.param([ended("t0")], {"trials": 9}, 1, None, 8 * 138, id="one by one"),
+        pytest.param([ended("t0")], {"trials": 9}, 4, None, 2 * 138, id="four at once"),
+        pytest.param([ended("t0")], {"trials": 9}, 4, 2, 4 * 138, id="max_concurrent"),
+        pytest.param([ended("t0")], {"trials": 2}, 4, None, 138, id="one trial cannot be shared"),
+        pytest.param([ended("t0"), begun("t1", 6400, 50)], {"trials": 2}, 4, None, 129, id="its own speed"),
+        pytest.param([ended("t0"), begun("t1", layout=(4, 64, 1))], {"trials": 2}, 4, None, 42, id="a new layout"),
+        pytest.param(
+            [ended("t0", restarts=1, ended_at=10**6), begun("t1", 6400, 100, status="interrupted")],
+            *({"trials": 2}, 1, None, 65),
+            id="down time does not count",
+        ),
+        pytest.param([ended("t0")], {"trials": 99, "time": "500s"}, 1, None, 500 - 138 + 69, id="budget.time"),
+        pytest.param([ended("t0")], {"trials": 99, "time": "100s"}, 1, None, 0, id="budget.time is spent"),
+    ],
+)
+def test_the_time_left(trials, budget, ranks, at_once, expected):
+    assert time_left(trials, IMAGES, Budget(**budget), ranks, at_once) == pytest.approx(expected)
+
+
+@given(st.floats(5, 1e8))
+def test_a_rough_duration_is_within_a_half(seconds):
+    amount, unit = rough_duration(seconds).split()
+    assert float(amount) * {"s": 1, "min": 60, "h": 3600, "days": 86400}[unit] == pytest.approx(seconds, rel=0.5)
