@@ -89,6 +89,10 @@ def _provenance(view: View) -> dict[str, object]:
         **{key: ", ".join(map(str, values)) for key, values in searched.items()},
         "search.lr_factor": "{low:g} to {high:g}".format(**sweep["search"]["lr_factor"]),
         "images per trial": f"{view.trial_images:,} of the recipe's {view.recipe_images:,}",
+        **{
+            f"{name} set": "{images:,} images, {boxes:,} boxes".format(**split)
+            for name, split in view.facts.get("dataset", {}).items()
+        },
         **(trial.environment if trial else {}),
         **view.facts["versions"],
         **view.facts["fingerprints"],

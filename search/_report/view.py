@@ -33,6 +33,7 @@ class View:
     caveats: list[str]
     warnings: list[str]
     darknet_command: str | None
+    darknet_caveats: list[str]
     trial_images: int
     recipe_images: int
 
@@ -129,6 +130,7 @@ def read_view(folder: Path, record: Record) -> View:
             caveats=list(result["caveats"]),
             warnings=list(result["warnings"]),
             darknet_command=result.get("darknet_command"),
+            darknet_caveats=list(result.get("darknet_caveats", [])),
             trial_images=int(result["trial_images"]),
             recipe_images=int(result["recipe_images"]),
         )
