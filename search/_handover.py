@@ -27,12 +27,12 @@ def darknet_command(
 
 
 def darknet_caveats(
-    recipe: Recipe, layout: Layout, fork: Fork, *, data: str | None = None, weights: str | None = None
+    recipe: Recipe, layout: Layout, fork: Fork, *, gaps: Sequence[str] = (), weights: str | None = None
 ) -> list[str]:
-    """Whole sentences. `recipe` is that of the cfg before scaling; `data` and `weights` are the command's."""
+    """Whole sentences. `recipe` is that of the cfg before scaling, `gaps` the dataset's and `weights` the command's."""
     caveats = []
-    if data is not None and not data.endswith(".data"):
-        caveats.append("Darknet needs a .data file in place of the dataset named here, and labels beside their images.")
+    if gaps:
+        caveats.append(f"Darknet would not read the dataset as the trials did: {'; '.join(gaps)}.")
     if weights and not _takes(weights, fork):
         caveats.append(
             f"The command leaves out {weights}: {FORK_NAMES[fork]} takes only whole weights, named *.weights. "

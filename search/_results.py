@@ -75,13 +75,18 @@ class Results:
         if not (best := self._record.facts.get("best")):
             return None
         inputs, sweep, layout = self._plan.inputs, self._plan.sweep, self._record.trial(best).layout
-        data, weights = (
-            name and os.path.normpath(inputs.file.path.parent / name) for name in (sweep.data, sweep.weights)
-        )
-        data = data if data and sweep.data != "demo" else sweep.data
-        fork, cfg = sweep.recipe.fork, str(self.folder / _BEST_CFG)
-        command = darknet_command(data, cfg, weights, layout.gpus, fork, sweep.devices)
-        return command, darknet_caveats(inputs.project.recipe, layout, fork, data=data, weights=weights)
+        project, fork, cfg = inputs.project, sweep.recipe.fork, str(self.folder / _BEST_CFG)
+        weights = os.path.normpath(inputs.weights_path) if inputs.weights_path else None
+        departures = []
+        if weights and project.weights and project.weights.other_classes:
+            departures.append(
+                f"The command leaves out {weights}, which Darknet would misread because of its class count. "
+                "Cut it with `yolosweep partial`, name the result after the cfg and add -clear."
+            )
+            weights = None
+        command = darknet_command(os.path.normpath(inputs.data_path), cfg, weights, layout.gpus, fork, sweep.devices)
+        gaps = project.dataset.darknet_gaps
+        return command, departures + darknet_caveats(project.recipe, layout, fork, gaps=gaps, weights=weights)
 
     def write(self) -> None:
         plan, facts, trials = self._plan, self._record.facts, self._record.trials

@@ -21,6 +21,7 @@ from trainers._yaml import YamlFile, read_yaml
 Fork = Literal["alexeyab", "hank"]
 Objective = Literal["time", "gpu_hours", "energy", "cost", "map"]
 
+_TEXT_KEYS = ("name", "cfg", "data", "weights", "storage", "tracking_uri")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
 
@@ -33,10 +34,6 @@ def _not_a_truth_value(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
-
-
-def _as_text(value: Any) -> Any:
-    return value if isinstance(value, list | dict | bool | None) else str(value)
 
 
 def _as_seconds(value: Any) -> float:
@@ -57,7 +54,7 @@ _Count = Annotated[int, Field(ge=1, lt=2**53), BeforeValidator(_not_a_truth_valu
 _Counts = Annotated[tuple[_Count, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
 _Indexes = Annotated[tuple[_Whole, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
 _Seconds = Annotated[float, BeforeValidator(_as_seconds)]
-_Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+_Text = Annotated[str, Field(min_length=1)]
 
 
 class _Keys(BaseModel):
@@ -132,7 +129,7 @@ class Recovery(_Keys):
 class Sweep(_Keys):
     """The file's keys, as written. docs/sweep-file.md describes each."""
 
-    name: Annotated[str, Field(min_length=1, max_length=100), BeforeValidator(_as_text)]
+    name: Annotated[str, Field(min_length=1, max_length=100)]
     cfg: _Text
     data: _Text
     weights: _Text | None = None
@@ -154,7 +151,10 @@ class Sweep(_Keys):
 def read_sweep(path: Path) -> tuple[Sweep, YamlFile]:
     """The file comes back too, so that later checks can name a key's line."""
     file = read_yaml(path)
-    data = dict(file.data)
+    data = file.data | {key: text for key in _TEXT_KEYS if (text := file.text(key)) is not None}
+    if "cfg" not in data and "train" in data:
+        remedy = "Run 'yolosweep init', and name this file as the data in the sweep.yaml that it writes"
+        raise file.error(["train"], "describes a dataset, and not a sweep", remedy)
     if data.get("name") is None:
         data["name"] = path.stem[:100]
     try:
@@ -167,6 +167,9 @@ def _explain(file: YamlFile, problem: Any) -> InputError:
     keys = problem["loc"]
     name = ".".join(key for key in keys if isinstance(key, str))
     raised = problem.get("ctx", {}).get("error")
+    if isinstance(raised, _UnknownKey) and raised.key.isdecimal():
+        remedy = "Inside braces a comma ends the value: write numbers as 0.25 and 64000"
+        return file.error([*keys, raised.key], f"a number stands where a key of {name or 'the file'} should", remedy)
     if isinstance(raised, _UnknownKey):
         cause = f"unknown key '{raised.key}'{suggestion(raised.key, raised.known)}"
         return file.error([*keys, raised.key], cause, f"The keys here are: {', '.join(raised.known)}")
@@ -177,7 +180,10 @@ def _explain(file: YamlFile, problem: Any) -> InputError:
         return file.error(keys, f"{name} must hold keys, not {_brief(problem['input'])}", f"Write {example}")
     demand = str(raised) if raised else problem["msg"].partition(" ")[2].partition(", unable")[0]
     given = "" if isinstance(problem["input"], dict) else f", not {_brief(problem['input'])}"
-    return file.error(keys, f"{name} {demand}{given}", "Correct the value")
+    remedy = "Correct the value"
+    if re.fullmatch(r"[0-9. ]+,[0-9., ]+", str(problem["input"])[:100]):
+        remedy = "Write numbers as 0.25 and 64000, and a list as [1, 2]"
+    return file.error(keys, f"{name} {demand}{given}", remedy)
 
 
 def _brief(value: object) -> str:

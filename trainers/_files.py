@@ -3,42 +3,101 @@
 import codecs
 import os
 import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from trainers._errors import bad_input
+from trainers._errors import bad_input, located
+
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,100}encoding=["']([\w.-]+)""")
+_GUESSED = "Windows-1252"
+_WINDOWS_1252 = {byte: bytes([byte]).decode("cp1252", "ignore") or "\ufffd" for byte in range(0x80, 0xA0)}
 
 
-def read_bytes(path: Path) -> bytes:
+@contextmanager
+def opened(path: Path | str, limit: int | None = None) -> Iterator[tuple[BinaryIO, int]]:
+    """The file and its size. Only a regular file can be held to a limit: a pipe or a device may never end."""
     try:
-        return path.read_bytes()
+        status = os.stat(path)  # noqa: PTH116
+        if limit is not None and not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            raise bad_input(path, None, f"is {kind}", "Name a file")
+        if limit is not None and status.st_size > limit:
+            cause = f"has {status.st_size:,} bytes, above the limit of {limit:,} for this kind of file"
+            raise bad_input(path, None, cause, "Check that it is the right file")
+        file = open(path, "rb", buffering=0)  # noqa: PTH123, SIM115
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise bad_input(path, None, f"cannot be read: {cause}", "Check the path") from error
+        raise bad_input(path, None, _unreadable(error), "Check the path") from error
+    with file:
+        try:
+            yield file, status.st_size
+        except OSError as error:
+            raise bad_input(path, None, _unreadable(error), "Check the disk") from error
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Line ends stay as they are."""
-    raw = read_bytes(path)
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _unreadable(error: Exception) -> str:
+    return f"cannot be read: {getattr(error, 'strerror', None) or error}"
+
+
+def read_bytes(path: Path | str, limit: int | None = None) -> bytes:
+    with opened(path, limit) as (file, _):
+        return file.read()
+
+
+def read_text(path: Path, limit: int | None = None, warnings: list[str] | None = None) -> str:
+    """Line ends stay as they are. If the encoding had to be guessed, that is added to `warnings`."""
+    text, encoding = decoded(read_bytes(path, limit), path)
+    if encoding == _GUESSED and warnings is not None:
+        line = len(split_lines(re.split(r"[^\0-\x7f]", text, maxsplit=1)[0] + "."))
+        warnings.append(located(path, line, f"is not UTF-8, and was read as {_GUESSED}. Save it as UTF-8"))
+    return text
+
+
+def decoded(raw: bytes, path: Path | str) -> tuple[str, str]:
+    """The text and its encoding, without byte order marks, which joined files have in the middle too."""
+    encoding = _encoding(raw)
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise bad_input(path, line, "is not UTF-8 text", "Save the file as UTF-8") from error
+        if encoding != "utf-8":
+            raise bad_input(path, None, f"is not valid {encoding} text", "Save the file as UTF-8") from error
+        text, encoding = _legacy(raw)
     if "\0" in text:
         raise bad_input(path, None, "is not a text file", "Check the path, or save the file as UTF-8")
-    return text
+    return text.replace("\ufeff", "").rstrip("\x1a"), encoding  # DOS tools end a file with Ctrl-Z.
+
+
+def _encoding(raw: bytes) -> str:
+    if b"\0" not in (start := raw[:200]) and start.isascii():
+        return "utf-8"
+    for mark, encoding in _MARKS:
+        if raw.startswith(mark):
+            return encoding
+    for zeros, others, encoding in ((start[1::2], start[::2], "utf-16-le"), (start[::2], start[1::2], "utf-16-be")):
+        if 2 * zeros.count(0) > len(zeros) and 0 not in others:
+            return encoding
+    return "utf-8"
+
+
+def _legacy(raw: bytes) -> tuple[str, str]:
+    if declared := _DECLARED.match(raw):
+        with suppress(LookupError, ValueError):
+            return raw.decode(declared[1].decode()), declared[1].decode()
+    return raw.decode("latin-1").translate(_WINDOWS_1252), _GUESSED
 
 
 def split_lines(text: str) -> list[str]:
     """Lines with their ends. Only CR and LF end a line, so that numbers match an editor's."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
-
-
-def numbered_lines(path: Path) -> list[tuple[int, str]]:
-    """The stripped lines that are not blank, each with its number."""
-    lines = (line.strip() for line in split_lines(read_text(path)))
-    return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def is_file(path: Path) -> bool:

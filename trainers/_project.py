@@ -3,34 +3,70 @@
 from pathlib import Path
 
 from trainers._contract import Project
-from trainers._darknet.architecture import Architecture, read_architecture
+from trainers._darknet.architecture import Architecture, HeadMismatch, read_architecture
 from trainers._darknet.audit import audit_keys
 from trainers._darknet.cfg import Cfg
+from trainers._darknet.layers import Convolution
 from trainers._darknet.recipe import Recipe, read_recipe
-from trainers._darknet.weights import read_weights
+from trainers._darknet.weights import Weights, read_weights
 from trainers._data.dataset import Dataset
 from trainers._data.reading import read_dataset
+from trainers._errors import InputError, located
 
 
 def read_project(cfg: Cfg, data: Path, weights: Path | None) -> Project:
-    """Doubts are left in `cfg.warnings` and in the dataset's."""
-    architecture = read_architecture(cfg)
+    """Doubts are left in the dataset's warnings and, with those about the weights, in `cfg.warnings`."""
+    try:
+        architecture = read_architecture(cfg)
+    except HeadMismatch as error:
+        raise _class_mismatch(cfg, len(read_dataset(data).classes)) or error from None
     recipe = read_recipe(cfg)
     audit_keys(cfg)
     _check_random_sizes(cfg, architecture, recipe)
     dataset = read_dataset(data)
     check_classes(cfg, architecture, dataset)
-    return Project(architecture, recipe, dataset, read_weights(weights, architecture) if weights else None)
+    return Project(architecture, recipe, dataset, _starting_weights(weights, cfg, architecture) if weights else None)
 
 
 def check_classes(cfg: Cfg, architecture: Architecture, dataset: Dataset) -> None:
-    count = len(dataset.classes)
-    if count != architecture.classes:
-        head = next(section for section in cfg.layers if section.kind == "yolo")
-        filters = len(architecture.heads[0].mask) * (5 + count)
-        cause = f"classes={architecture.classes}, but the dataset has {count}"
-        remedy = f"Set classes={count} in each [yolo], and filters={filters} in the layer above it"
-        raise head.error("classes", cause, remedy)
+    if len(dataset.classes) != architecture.classes and (error := _class_mismatch(cfg, len(dataset.classes))):
+        raise error
+
+
+def _class_mismatch(cfg: Cfg, count: int) -> InputError | None:
+    """Names the first wrong line, and gives the numbers for all heads."""
+    wrong, settings = [], []
+    for above, head in zip(cfg.layers, cfg.layers[1:], strict=False):
+        if head.kind != "yolo":
+            continue
+        anchors = len(head.integers("mask")) if "mask" in head.entries else head.integer("num", 1)
+        needed = anchors * (5 + count)
+        if (classes := head.integer("classes", 20)) != count:
+            wrong.append((head, "classes", f"classes={classes}, but the dataset has {count}"))
+        if above.kind == "convolutional":
+            settings.append(f"filters={needed} on line {above.line_of('filters')}")
+            if (filters := above.integer("filters", 1)) != needed:
+                cause = f"filters={filters}, but {anchors} anchors and the dataset's {count} classes need {needed}"
+                wrong.append((above, "filters", cause))
+    if not wrong:
+        return None
+    section, key, cause = wrong[0]
+    return section.error(key, cause, ", and ".join([f"Set classes={count} in each [yolo]", *settings]))
+
+
+def _starting_weights(path: Path, cfg: Cfg, architecture: Architecture) -> Weights:
+    weights = read_weights(path, architecture)
+    if weights.other_classes:
+        convolutions = [index for index, layer in enumerate(architecture.layers) if isinstance(layer, Convolution)]
+        fresh = [index for index in convolutions if index not in weights.layers]
+        text = (
+            f"is for {weights.other_classes} classes, not {architecture.classes}. It loads into {len(weights.layers)} "
+            f"of {len(convolutions)} convolutions: all but layer{'s' * (len(fresh) > 1)} {', '.join(map(str, fresh))}, "
+            f"which start{'s' * (len(fresh) == 1)} at random. Darknet would misread it: for Darknet, cut it to "
+            f"{fresh[0]} layers with 'yolosweep partial'"
+        )
+        cfg.warnings.append(located(path, None, text))
+    return weights
 
 
 def _check_random_sizes(cfg: Cfg, architecture: Architecture, recipe: Recipe) -> None:

@@ -1,14 +1,26 @@
 """YAML mappings that remember the line of each key, for error messages."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from trainers import _limits as limits
 from trainers._errors import InputError, bad_input
 from trainers._files import read_text
+
+if TYPE_CHECKING:
+    _SafeLoader = yaml.SafeLoader
+else:
+    _SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+_QUOTED = re.compile(r'"[^"\r\n]*"')
+_INDENT = re.compile(r"^[ \t]+(?=[^\s#])", re.MULTILINE)
+# What a program that writes YAML or JSON puts after a backslash. With anything else, the text is a Windows path.
+_ESCAPE = re.compile(r"""\\([\\"/ ]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,9 @@ class YamlFile:
     def node(self, *keys: str | int) -> yaml.Node | None:
         return _descend(self.root, keys)[0]
 
+    def text(self, *keys: str | int) -> str | None:
+        return spelled(self.node(*keys))
+
     def line(self, *keys: str | int) -> int | None:
         """The line of the deepest of `keys` that the file has."""
         return _descend(self.root, keys)[1]
@@ -28,30 +43,94 @@ class YamlFile:
         return bad_input(self.path, self.line(*keys), cause, remedy)
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads 064 as 64. YAML 1.1 would make it octal."""
+def spelled(node: yaml.Node | None) -> str | None:
+    """A value as it is written, so that `no`, `007` and `1.10` stay what they are. None if it is null or nested."""
+    return node.value if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null") else None
 
-    def construct_whole_number(self, node: yaml.ScalarNode) -> int:
+
+class _Loader(_SafeLoader):
+    """Reads 064 as 64 and 1:30 as text. YAML 1.1 would make them octal and sexagesimal. It makes no dates either."""
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
+        if ":" in node.value or len(node.value) > 100:
+            return node.value
         return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
+    def construct_number(self, node: yaml.ScalarNode) -> float | str:
+        return node.value if ":" in node.value else self.construct_yaml_float(node)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
 
 
-def read_yaml(path: Path) -> YamlFile:
-    text = read_text(path)
+def read_yaml(path: Path, warnings: list[str] | None = None) -> YamlFile:
+    text = _as_meant(read_text(path, limits.SETTINGS_BYTES, warnings), path)
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        data = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        _check_size(text, path)
+        documents = [node for node in yaml.compose_all(text, _Loader) if node.value != ""]
+        if len(documents) > 1:
+            line = documents[1].start_mark.line + 1
+            raise bad_input(path, line, "starts a second YAML document", "Remove the line of dashes above it")
+        if not documents or not isinstance(root := documents[0], yaml.MappingNode):
+            raise bad_input(path, None, "holds no keys", "Write one 'key: value' per line, with a space at the colon")
+        _refuse_repeated_keys(path, root, set())
+        data = _Loader("").construct_document(root)
+    # PyYAML lets the last three out for a value that does not fit its !!tag.
+    except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
-        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        if "nesting depth" in cause:  # libyaml reads ahead, and may meet its own limit before we count to ours.
+            raise _too_deep(path, mark and mark.line + 1) from error
         remedy = "Indent with spaces, and put text with special characters in single quotes"
         raise bad_input(path, mark and mark.line + 1, f"is not valid YAML: {cause}", remedy) from error
-    if root is None or not isinstance(data, dict):
+    if not isinstance(data, dict):
         raise bad_input(path, None, "holds no keys", "Write one 'key: value' per line")
-    _refuse_repeated_keys(path, root, set())
     return YamlFile(path, data, root)
+
+
+def _as_meant(text: str, path: Path) -> str:
+    """Allows tabs, no-break spaces and double-quoted Windows paths, which YAML refuses or garbles."""
+    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+    indents = list(_INDENT.finditer(text))
+    if len({character for indent in indents for character in indent[0]}) > 1:
+        line = text.count("\n", 0, next(indent for indent in indents if "\t" in indent[0]).start()) + 1
+        cause = "is indented with a tab, and spaces indent too, so the nesting depends on a tab's width"
+        raise bad_input(path, line, cause, "Indent with spaces alone")
+
+    def literal(quoted: re.Match[str]) -> str:
+        return quoted[0].replace("\\", "\\\\") if "\\" in _ESCAPE.sub("", quoted[0]) else quoted[0]
+
+    return _QUOTED.sub(literal, text.replace("\t", " "))
+
+
+def _check_size(text: str, path: Path) -> None:
+    """From the parser's events, before anything recurses or expands an alias."""
+    count = 0
+    sizes: dict[str, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor or ""] = count - before
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in unclosed):
+                raise bad_input(path, line, f"the alias *{event.anchor} lies inside itself", "Write the values out")
+            count += sizes.get(event.anchor or "", 1) - 1
+        count += isinstance(event, yaml.NodeEvent)
+        if len(unclosed) > limits.YAML_DEPTH:
+            raise _too_deep(path, line)
+        if count > limits.YAML_VALUES:
+            cause = f"holds more values than the limit of {limits.YAML_VALUES:,}, counting what aliases repeat"
+            raise bad_input(path, line, cause, "Shorten it; put a long list of images in a list file")
+
+
+def _too_deep(path: Path, line: int | None) -> InputError:
+    return bad_input(path, line, f"nests deeper than the limit of {limits.YAML_DEPTH}", "Close the brackets")
 
 
 def _descend(node: yaml.Node, keys: Sequence[str | int]) -> tuple[yaml.Node | None, int | None]:

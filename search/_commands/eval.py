@@ -4,25 +4,12 @@ import json
 from pathlib import Path
 
 from search._machine import usable_cpus
-from search._terminal import warn
-from trainers._darknet.architecture import read_architecture
-from trainers._darknet.audit import refuse_other_networks
-from trainers._darknet.cfg import read_cfg
-from trainers._darknet.weights import read_weights
-from trainers._data.demo import demo_dataset
-from trainers._data.reading import read_dataset
-from trainers._project import check_classes
+from search._trained import read_trained
 
 
 def main(cfg: Path, weights: Path, data: str, as_json: bool) -> None:
-    parsed = read_cfg(cfg)
-    architecture = read_architecture(parsed)
-    refuse_other_networks(parsed)
-    values = read_weights(weights, architecture, whole=True)
-    dataset = read_dataset(demo_dataset() if data == "demo" else Path(data))
-    check_classes(parsed, architecture, dataset)
-    for warning in (*parsed.warnings, *dataset.warnings):
-        warn(warning)
+    architecture, values, dataset = read_trained(cfg, weights, data)
+    assert dataset
 
     from trainers._evaluation.standalone import evaluate  # Bad input should not wait for PyTorch.
 

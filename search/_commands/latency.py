@@ -12,7 +12,6 @@ from search._machine import usable_cpus
 from search._mlflow.location import Store
 from search._terminal import say
 from search._trained import read_trained
-from trainers._data.images import check_images
 from trainers._export.formats import FORMATS
 from trainers._files import read_bytes
 
@@ -31,7 +30,6 @@ def main(
 ) -> None:
     architecture, values, dataset = read_trained(cfg, weights, data)
     assert dataset is not None
-    check_images(dataset.val.images)
     stored = read_bytes(weights)
     fingerprints = {
         "cfg_sha256": hashlib.sha256(read_bytes(cfg)).hexdigest(),

@@ -1,38 +1,24 @@
-"""Reading datasets."""
+"""Datasets that must work: every format and spelling gives the same dataset."""
 
-from contextlib import suppress
+import json
+import shutil
 
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from PIL import Image
 
 from tests.support import SHARED, needs_shared
-from trainers._data.images import check_images, read_image
+from tests.trainers import datasets
+from tests.trainers.datasets import BOXES, LABELS, STEMS, assert_whole, picture, write
+from trainers._data.images import read_image
+from trainers._data.inspection import inspect
 from trainers._data.reading import read_dataset
-from trainers._errors import InputError
-
-GOOD = "1 0.5 0.5 0.2 0.4\n"
-
-
-def write_dataset(root):
-    for split in ("train", "val"):
-        for kind in ("images", "labels"):
-            (root / kind / split).mkdir(parents=True)
-        for name in "ab":
-            cv2.imwrite(str(root / "images" / split / f"{name}.png"), np.full((4, 6, 3), (1, 2, 3), np.uint8))
-            (root / "labels" / split / f"{name}.txt").write_text(GOOD * 20)
-        (root / f"{split}.txt").write_text(f"images/{split}/a.png\n./images/{split}/b.png\n")
-    (root / "obj.names").write_text("no\n007\n")
-    (root / "obj.data").write_text("classes = 2\ntrain = train.txt\nvalid = val.txt\nnames = obj.names\n")
-    (root / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [no, 007]\n")
-    return root
 
 
 @pytest.fixture
 def root(tmp_path):
-    return write_dataset(tmp_path / "my data")
+    return datasets.write_yolo(tmp_path / "my [data]")
 
 
 @pytest.mark.parametrize(
@@ -40,17 +26,14 @@ def root(tmp_path):
     [
         "train: images/train\nval: images/val\nnames: [no, 007]",
         "train: train.txt\nval: [val.txt]\nnc: 2\nnames: {1: '007', 0: 'no'}",
-        "path: images\ntrain: train\nval: val\nnames:\n  0: no\n  1: 007",
+        "path: images\ntrain: train\nvalid: val\nnames:\n\t0: no\n\t1: 007",
+        "---\ntrain: 'images\\train'\nval: \"images\\val\"\nnames: obj.names\ntest:\n",
     ],
 )
-def test_both_formats_give_the_same_dataset(root, text):
-    (root / "data.yaml").write_text(text)
-    darknet, ultralytics = read_dataset(root / "obj.data"), read_dataset(root / "data.yaml")
-    assert darknet.classes == ultralytics.classes == ("no", "007")
-    assert darknet.train.images == ultralytics.train.images
+def test_darknet_and_ultralytics_files_give_the_same_dataset(root, text):
+    assert_whole(ultralytics := read_dataset(write(root / "data.yaml", text)))
+    assert_whole(darknet := read_dataset(root / "obj.data"))
     assert darknet.fingerprint() == ultralytics.fingerprint()
-    assert darknet.warnings == ultralytics.warnings == ()
-    np.testing.assert_allclose(darknet.val.boxes_of(1), [[1, 0.5, 0.5, 0.2, 0.4]] * 20)
 
 
 @needs_shared
@@ -61,98 +44,174 @@ def test_bccd_has_its_published_counts(name):
     assert dataset.classes == ("RBC", "WBC", "Platelets")
 
 
-def test_labels_may_lie_beside_the_images_and_be_empty(root):
-    (root / "labels/train/a.txt").rename(root / "images/train/a.txt")
-    (root / "labels/train/b.txt").write_text("")
+SAVES = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
+    "tabs": lambda text: text.replace(" ", "\t").encode(),
+    "blank-lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
+    "no-final-newline": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_the_way_that_text_was_saved_does_not_matter(tmp_path, save):
+    yolo = datasets.write_yolo(tmp_path / "yolo")
+    coco, voc = datasets.write_coco(tmp_path / "coco"), datasets.write_voc(tmp_path / "voc")
+    for path in tmp_path.rglob("*.*"):
+        if path.suffix != ".jpg":
+            path.write_bytes(SAVES[save](path.read_text()))
+    for path in (yolo / "obj.data", yolo / "data.yaml", coco, voc):
+        assert_whole(read_dataset(path))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.0 .35 .35 .5 .5\n1.000 6.25e-01 0.75 0.25 0.5",
+        "0 .1 .1 .6 .3 .3 .6\n1 .5 .5 .75 .5 .75 1 .5 1",
+        "0,0.35,0.35,0.5,0.5\n# checked\n1, 0.625, 0.75, 0.25, 0.5 # small",
+    ],
+    ids=["decimals", "polygons", "commas-and-comments"],
+)
+def test_a_label_may_be_spelled_in_other_ways(root, text):
+    write(root / "labels/train/t03.txt", text)
+    assert_whole(read_dataset(root / "obj.data"))
+
+
+def test_labels_may_lie_beside_the_images(root):
+    for label in list(root.glob("labels/*/*")):
+        label.rename(root / "images" / label.parent.name / label.name)
+    assert_whole(dataset := read_dataset(root / "obj.data"))
+    assert dataset.darknet_gaps == ()
+
+
+def test_what_darknet_would_read_otherwise_is_noted(root):
+    write(root / "obj.names", "no\n007\n".encode("utf-8-sig"))
+    assert read_dataset(root / "obj.data").darknet_gaps == (
+        "its labels are not where Darknet looks, which is beside the images",
+        "some text files have a byte order mark or are UTF-16",
+    )
+
+
+def test_an_empty_label_file_is_background(root):
+    write(root / "labels/train/t00.txt", "")
     dataset = read_dataset(root / "data.yaml")
-    assert (dataset.train.starts.tolist(), dataset.warnings) == ([0, 20, 20], ())
+    assert (dataset.train.starts[:3].tolist(), dataset.warnings) == ([0, 0, 2], ())
 
 
+def test_extensions_may_be_in_any_case(root):
+    (root / "images/train/t00.jpg").rename(root / "images/train/t00.JPG")
+    (root / "images/train/t01.jpg").rename(root / "images/train/t01.Jpeg")
+    (root / "labels/train/t02.txt").rename(root / "labels/train/t02.TXT")
+    assert_whole(read_dataset((root / "data.yaml").rename(root / "DATA.YML")))
+
+
+def test_a_repeated_row_counts_once(root):
+    write(root / "train.txt", (root / "train.txt").read_text() + "./images/train/t00.jpg\n")
+    assert_whole(read_dataset(root / "obj.data"), "train.txt:13: names an image again (1 of 13 training images)")
+
+
+def test_what_archives_and_finders_leave_is_passed_over(root):
+    for name in ("._t00.jpg", "Thumbs.db", "__MACOSX/t00.jpg", ".ipynb_checkpoints/t00.jpg"):
+        write(root / "images/train" / name, "junk")
+    assert_whole(read_dataset(root / "data.yaml"))
+
+
+def test_coco_is_read_from_its_folder_or_through_a_data_yaml(tmp_path):
+    root = datasets.write_coco(tmp_path)
+    assert_whole(read_dataset(root))
+    text = "train: annotations/instances_train2017.json\nval: annotations/instances_val2017.json"
+    assert_whole(read_dataset(write(root / "data.yaml", text)))
+
+
+def test_roboflows_coco_has_a_parent_category_that_is_no_class(tmp_path):
+    for split, folder in (("train", "train"), ("val", "valid")):
+        document = datasets.coco(split)
+        document["categories"] = [category | {"supercategory": "cells"} for category in document["categories"]]
+        document["categories"].append({"id": 0, "name": "cells", "supercategory": "none"})
+        datasets.write_images(tmp_path / folder, split)
+        write(tmp_path / folder / "_annotations.coco.json", json.dumps(document))
+    assert_whole(read_dataset(tmp_path))
+
+
+def test_crowds_and_difficult_objects_are_left_out_and_counted(tmp_path):
+    coco, voc = datasets.write_coco(tmp_path / "coco"), datasets.write_voc(tmp_path / "voc")
+    document = datasets.coco("val")
+    document["annotations"].append(document["annotations"][0] | {"id": 77, "iscrowd": 1})
+    write(coco / "annotations/instances_val2017.json", json.dumps(document))
+    assert_whole(read_dataset(coco), "annotation 77: marks a crowd (1 of 7 validation labels)")
+    write(voc / "Annotations/v0.xml", datasets.voc(more="<object><name>no</name><difficult>1</difficult></object>"))
+    assert_whole(read_dataset(voc), "v0.xml:5: is marked difficult")
+
+
+def test_voc_without_a_names_file_sorts_its_classes(tmp_path):
+    (datasets.write_voc(tmp_path) / "classes.txt").unlink()
+    dataset = read_dataset(tmp_path)
+    assert dataset.classes == ("007", "no")
+    np.testing.assert_allclose(dataset.val.boxes_of(0), [[1, *BOXES[0][1:]], [0, *BOXES[1][1:]]])
+
+
+def test_xml_may_take_the_place_of_text_labels(root):
+    for label in list(root.glob("labels/*/*")):
+        write(root / "images" / label.parent.name / f"{label.stem}.xml", datasets.voc())
+        label.unlink()
+    assert_whole(read_dataset(root / "data.yaml"))
+
+
+def test_without_a_validation_set_the_same_images_are_held_out_wherever_they_lie(root, tmp_path):
+    for index in range(18):
+        write(root / f"images/train/more{index}.jpg", picture(str(index)))
+        write(root / f"labels/train/more{index}.txt", LABELS)
+    here = read_dataset(write(root / "data.yaml", "train: images/train\nnames: [a, b]"))
+    assert (len(here.train), len(here.val)) == (27, 3)
+    assert not set(here.train.images) & set(here.val.images)
+    assert "has no validation set, so 3 of its 30 images are held out" in here.warnings[0]
+    other = shutil.copytree(root, tmp_path / "elsewhere")
+    write(other / "train.txt", "\n".join(sorted(map(str, other.glob("images/train/*")), reverse=True)))
+    there = read_dataset(write(other / "obj.data", "train=train.txt\nnames=obj.names"))
+    assert {path.removeprefix(str(other)) for path in there.val.images} == {
+        path.removeprefix(str(root)) for path in here.val.images
+    }
+
+
+def test_grey_alpha_and_16_bit_images_are_read_as_rgb(tmp_path):
+    cases = {(9,): [9, 9, 9], (1, 2, 3): [3, 2, 1], (1, 2, 3, 128): [3, 2, 1], (256, 512, 768): [3, 2, 1]}
+    for stored, expected in cases.items():
+        kind = np.uint16 if min(stored) > 255 else np.uint8
+        cv2.imwrite(path := str(tmp_path / "a.png"), np.full((4, 6, len(stored)), stored, kind))
+        assert read_image(path, 3)[0, 0].tolist() == expected
+        assert read_image(path, 1).shape == (4, 6, 1)
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
 @pytest.mark.parametrize(
-    ("label", "cause"),
-    [
-        ("2 .5 .5 .1 .1", "names a class that the dataset lacks"),
-        ("1 320 240 10 10", "has a coordinate outside"),
-        ("1 1.3 .5 .1 .1", "has a coordinate outside"),
-        ("1 0,5 0,5 0,1 0,1", "is not five numbers"),
-        ("1 nan .5 .1 .1", "is not five numbers"),
-    ],
+    ("suffix", "options"), [(".jpg", {}), (".jpg", {"progressive": True}), (".png", {}), (".webp", {}), (".bmp", {})]
 )
-def test_a_few_bad_labels_are_reported_and_many_are_refused(root, label, cause):
-    path = root / "labels/train/b.txt"
-    path.write_text(f"{GOOD}\n{label}\n")
-    dataset = read_dataset(root / "obj.data")
-    assert len(dataset.train.boxes) == 21
-    assert dataset.warnings[0].startswith(f"{path}:3: {cause}")
-    path.write_text(f"{label}\n" * 5)
-    with pytest.raises(InputError, match=f"b.txt:1: {cause}"):
-        read_dataset(root / "obj.data")
+def test_the_quick_look_at_an_image_gives_the_size_that_decoding_does(tmp_path, orientation, suffix, options):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.new("RGB", (40, 20)).save(path := str(tmp_path / f"a{suffix}"), exif=exif, **options)
+    height, width, _ = read_image(path, 3).shape
+    assert inspect(path)[:2] == (width, height)
+    assert suffix != ".jpg" or (width, height) == ((20, 40) if orientation > 4 else (40, 20))
 
 
-def test_a_box_without_area_is_reported(root):
-    (root / "labels/val/b.txt").write_text(f"{GOOD}1 .5 .5 0 .1")
-    [warning] = read_dataset(root / "obj.data").warnings
-    assert "b.txt:2: has no area (1 of 22 labels)" in warning
+def test_labels_in_pixels_go_with_the_upright_image(tmp_path):
+    root, exif = datasets.write_voc(tmp_path), Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (datasets.HEIGHT, datasets.WIDTH)).save(root / "JPEGImages/t00.jpg", exif=exif)
+    assert_whole(read_dataset(root))
+    write(root / "Annotations/t00.xml", datasets.voc(datasets.HEIGHT, datasets.WIDTH))
+    dataset = read_dataset(root)
+    assert len(dataset.train) == len(STEMS["train"]) - 1
+    assert "they may ignore its EXIF rotation" in dataset.warnings[0]
 
 
-def test_a_jpeg_without_its_end_is_read_as_darknet_reads_it(demo_data, tmp_path):
-    whole = demo_data.parent / "val" / "0000.jpg"
-    (tmp_path / "cut.jpg").write_bytes(whole.read_bytes()[:-2])
-    np.testing.assert_array_equal(read_image(str(tmp_path / "cut.jpg"), 3), read_image(str(whole), 3))
-
-
-def test_missing_labels_and_leaked_images_are_reported(root):
-    (root / "labels/train/b.txt").unlink()
-    (root / "val.txt").write_text("images/train/a.png\nimages/val/a.png\nimages/val/a.png\n")
-    leaked, unlabelled = read_dataset(root / "obj.data").warnings
-    assert "1 of 2 validation images are also training images" in leaked
-    assert "b.png: has no label file (1 of 2 images)" in unlabelled
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("train.txt", "images/train/a.png\n\nimages/train/c.png", "train.txt:3: 'images/train/c.png' does not exist"),
-        ("val.txt", "\n", "val.txt: lists no images"),
-        ("obj.names", "a\nb\nc", "obj.data:1: classes = 2, but"),
-        ("obj.data", "train=train.txt\nnames=obj.names", "has no 'valid'"),
-        ("data.yaml", "train: images/train\nnames: [a, b]", "'val' is missing"),
-        ("data.yaml", "train: labels\nval: labels\nnames: [a, b]", "holds no images"),
-        ("data.yaml", "train: a\nval: b\nnames: {1: a, 2: b}", "data.yaml:3: 'names'"),
-        ("data.yaml", "train: a\ntrain: b", "data.yaml:2: 'train' is already set on line 1"),
-    ],
-)
-def test_a_fault_is_named(root, name, text, message):
-    (root / name).write_text(text)
-    with pytest.raises(InputError, match=message):
-        read_dataset(root / ("data.yaml" if name == "data.yaml" else "obj.data"))
-
-
-def test_images_are_rgb_or_grey_and_other_files_are_found_early(root):
-    path = str(root / "images/val/a.png")
-    assert read_image(path, 3)[0, 0].tolist() == [3, 2, 1]
-    assert read_image(path, 1).shape == (4, 6, 1)
-    (root / "images/val/b.png").write_text("<html>")
-    with pytest.raises(InputError, match=r"b\.png: cannot be decoded"):
-        check_images(read_dataset(root / "obj.data").val.images)
-
-
-@pytest.fixture(scope="module")
-def scratch(tmp_path_factory):
-    return write_dataset(tmp_path_factory.mktemp("fuzz"))
-
-
-@given(
-    name=st.sampled_from(["obj.data", "obj.names", "data.yaml", "val.txt", "labels/val/a.txt"]),
-    place=st.integers(0, 70),
-    insert=st.binary(max_size=4) | st.text(" \n:=[]{}-*&#'.0", max_size=4).map(str.encode),
-)
-def test_damaged_files_raise_only_our_error(scratch, name, place, insert):
-    good = (scratch / name).read_bytes()
-    (scratch / name).write_bytes(good[:place] + insert + good[place + 1 :])
-    try:
-        with suppress(InputError):
-            dataset = read_dataset(scratch / ("data.yaml" if name == "data.yaml" else "obj.data"))
-            assert np.isfinite(dataset.val.boxes).all()
-    finally:
-        (scratch / name).write_bytes(good)
+def test_a_jpeg_without_its_end_is_read_as_darknet_reads_it(root):
+    whole = read_image(str(path := root / "images/val/v0.jpg"), 3)
+    path.write_bytes(path.read_bytes()[:-2])
+    np.testing.assert_array_equal(read_image(str(path), 3), whole)
+    assert_whole(read_dataset(root / "obj.data"), "v0.jpg: is a JPEG that is cut off")

@@ -5,15 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainers import _limits as limits
 from trainers._darknet.cfg import Cfg, Section
 from trainers._darknet.layers import Convolution, Dropout, Head, Layer, MaxPool, Route, Shortcut, Upsample
-from trainers._errors import bad_input, suggestion
+from trainers._errors import InputError, bad_input, suggestion
 
 ACTIVATIONS = ("linear", "leaky", "mish", "swish", "logistic", "relu", "relu6", "tanh")
 _DARKNET_ONLY_ACTIVATIONS = (
     *("hard_mish", "loggy", "elu", "selu", "gelu", "relie", "plse", "hardtan", "lhtan", "ramp", "revleaky"),
     *("stair", "normalize_channels", "normalize_channels_softmax", "normalize_channels_softmax_maxval"),
 )
+
+
+class HeadMismatch(InputError):
+    """`classes` and `filters` disagree. Which of them is wrong, only the dataset can tell."""
 
 
 class Shape(NamedTuple):
@@ -39,12 +44,13 @@ class Architecture:
 
 def read_architecture(cfg: Cfg, size: tuple[int, int] | None = None) -> Architecture:
     """`size` is a width and height to check in place of the cfg's own."""
-    width, height = size or (cfg.net.integer("width", low=1), cfg.net.integer("height", low=1))
+    width, height = size or (cfg.net.integer(key, low=1, high=limits.SIDE) for key in ("width", "height"))
     image = Shape(cfg.net.integer("channels", low=1), height, width)
     if image.channels not in (1, 3):
         raise cfg.net.error("channels", f"channels={image.channels} is not supported", "Use 3, or 1 for grey")
     layers: list[Layer] = []
     shapes: list[Shape] = []
+    parameters = 0
     for section in cfg.layers:
         if section.kind not in _READERS:
             cause = f"[{section.kind}] is not supported{suggestion(section.kind, _READERS)}"
@@ -53,6 +59,8 @@ def read_architecture(cfg: Cfg, size: tuple[int, int] | None = None) -> Architec
         if min(shape) < 1:
             cause = f"this layer's output is empty for an input of {width}×{height}"
             raise section.error(None, cause, "Raise width and height, or lower a stride")
+        parameters += math.prod(layer.kernel_shape) if isinstance(layer, Convolution) else 0
+        _check_size(section, shape, parameters)
         _check_against_heads(section, layer, layers)
         layers.append(layer)
         shapes.append(shape)
@@ -60,6 +68,15 @@ def read_architecture(cfg: Cfg, size: tuple[int, int] | None = None) -> Architec
     if not architecture.heads:
         raise bad_input(cfg.path, None, "has no [yolo] layer", "Give the cfg of a YOLOv3 or later detector")
     return architecture
+
+
+def _check_size(section: Section, shape: Shape, parameters: int) -> None:
+    if parameters > limits.PARAMETERS:
+        cause = f"this layer brings the network to {parameters:,} weights, above the limit of {limits.PARAMETERS:,}"
+        raise section.error("filters", cause, "Check filters and size")
+    if (values := math.prod(shape)) > limits.LAYER_VALUES:
+        cause = f"this layer's output has {values:,} values per image, above the limit of {limits.LAYER_VALUES:,}"
+        raise section.error(None, cause, "Check filters, stride and padding, and the input's width and height")
 
 
 def _check_against_heads(section: Section, layer: Layer, earlier: Sequence[Layer]) -> None:
@@ -71,10 +88,11 @@ def _check_against_heads(section: Section, layer: Layer, earlier: Sequence[Layer
         raise section.error(None, cause, "Follow [yolo] with a [route] to an earlier layer")
     if not earlier and not isinstance(layer, Convolution | MaxPool):
         raise section.error(None, f"[{section.kind}] cannot be the first layer", "Start with [convolutional]")
-    first = next((other for other in earlier if isinstance(other, Head)), None)
-    if isinstance(layer, Head) and first and first.classes != layer.classes:
-        cause = f"classes={layer.classes}, but an earlier [yolo] has classes={first.classes}"
-        raise section.error("classes", cause, "Give every [yolo] the same number")
+    if isinstance(layer, Head):
+        first = next((other for other in earlier if isinstance(other, Head)), layer)
+        if first.classes != layer.classes:
+            cause = f"classes={layer.classes}, but an earlier [yolo] has classes={first.classes}"
+            raise HeadMismatch(section.error("classes", cause, "Give every [yolo] the same number"))
 
 
 def _choice(section: Section, key: str, default: str, known: Sequence[str], fallback: str) -> str:
@@ -120,7 +138,7 @@ def _convolution(section: Section, source: Shape, _: Sequence[Shape]) -> tuple[L
 
 def _maxpool(section: Section, source: Shape, _: Sequence[Shape]) -> tuple[Layer, Shape]:
     stride = section.integer("stride", 1, low=1)
-    size = section.integer("size", stride, low=1)
+    size = section.integer("size", stride, low=1, high=limits.SIDE)
     layer = MaxPool(size, stride, section.integer("padding", size - 1))
     return layer, Shape(source.channels, layer.output_size(source.height), layer.output_size(source.width))
 
@@ -198,7 +216,7 @@ def _head(section: Section, source: Shape, _: Sequence[Shape]) -> tuple[Layer, S
     needed = len(mask) * (5 + head.classes)
     if source.channels != needed:
         cause = f"{len(mask)} anchors and {head.classes} classes need {needed} channels, not {source.channels}"
-        raise section.error("classes", cause, f"Set filters={needed} in the [convolutional] above")
+        raise HeadMismatch(section.error("classes", cause, f"Set filters={needed} in the [convolutional] above"))
     return head, source
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from trainers._darknet.cfg import Cfg, Section
 from trainers._errors import suggestion
 
+_MOST_REPORTED = 50
+
 # Without effect on what Darknet's detector training computes.
 _INERT = {
     "net": {
@@ -73,6 +75,9 @@ def audit_keys(cfg: Cfg) -> None:
     for section, key, value in _unapplied(cfg):
         if (section.kind, key) in reported:
             continue
+        if len(reported) == _MOST_REPORTED:
+            section.warn(key, f"from here on, keys that are not applied go unnamed: {_MOST_REPORTED} have been")
+            return
         reported.add((section.kind, key))
         if key in _SKIPPED:
             section.warn(key, f"{key}={value} is not applied: Darknet trains with it, trials do not")

@@ -5,12 +5,15 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainers import _limits as limits
 from trainers._errors import InputError, bad_input, located
 from trainers._files import read_text, split_lines
 
 _ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool"}
 _INTEGER = re.compile(r"([+-]?[0-9]{1,10})(\.0*)?")
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+# A `;` or `//` after a value starts a comment, unless numbers alone follow: that is a list with the wrong separator.
+_OTHER_COMMENT = re.compile(r"^([ \t]*[\[\w][^#;/\r\n]*)(?:;|//)(?![ \t]*[-.0-9][-.,;0-9 \t]*(?:#|\r?$))")
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,9 @@ class Section:
             raise self.error(key, f"[{self.kind}] has no '{key}'", remedy)
         return default
 
-    def integer(self, key: str, default: int | None = None, *, low: int = 0) -> int:
+    def integer(self, key: str, default: int | None = None, *, low: int = 0, high: float = math.inf) -> int:
         value = self._integer(key, self.word(key, None if default is None else str(default)))
-        self._check_range(key, value, low, math.inf)
+        self._check_range(key, value, low, high)
         return value
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -74,13 +77,15 @@ class Section:
     def _integer(self, key: str, text: str) -> int:
         if match := _INTEGER.fullmatch(text):
             return int(match[1])
-        raise self.error(key, f"{key} must be a whole number, not '{text}'", "Write it in digits alone")
+        raise self.error(key, f"{key} must be a whole number, not '{text[:60]}'", "Write it in digits alone")
 
     def _number(self, key: str, text: str) -> float:
         if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
             return float(text)
         remedy = "Write a plain decimal with a point, such as 0.001"
-        raise self.error(key, f"{key} must be a number, not '{text}'", remedy)
+        if "," in text and _NUMBER.fullmatch(pointed := text.replace(",", ".")):
+            remedy = f"Darknet stops reading at a decimal comma: write {pointed[:60]}"
+        raise self.error(key, f"{key} must be a number, not '{text[:60]}'", remedy)
 
     def _check_range(self, key: str, value: float, low: float, high: float) -> None:
         if not low <= value <= high:
@@ -98,18 +103,26 @@ class Cfg:
 
 
 def read_cfg(path: Path) -> Cfg:
-    return parse_cfg(read_text(path), path)
+    warnings: list[str] = []
+    cfg = parse_cfg(read_text(path, limits.CFG_BYTES, warnings), path)
+    cfg.warnings.extend(warnings)
+    return cfg
 
 
 def parse_cfg(text: str, path: Path) -> Cfg:
     sections: list[Section] = []
     warnings: list[str] = []
-    for number, raw in enumerate(split_lines(text), 1):
+    # With one kind of trailing comment, whatever edits the text has only that to mind.
+    lines = [_OTHER_COMMENT.sub(r"\1#", line) for line in split_lines(text)]
+    for number, raw in enumerate(lines, 1):
         # Darknet deletes white space everywhere, even inside a value.
         line = "".join(raw.partition("#")[0].split())
         if not line or line.startswith(";"):
             continue
         if line.startswith("[") and line.endswith("]"):
+            if len(sections) > limits.LAYERS:
+                cause = f"has more layers than the limit of {limits.LAYERS:,}"
+                raise bad_input(path, number, cause, "Use a smaller network")
             sections.append(Section(path, _ALIASES.get(line[1:-1], line[1:-1]), number, warnings))
             continue
         key, equals, value = line.partition("=")
@@ -124,4 +137,4 @@ def parse_cfg(text: str, path: Path) -> Cfg:
     if not sections or sections[0].kind != "net":
         start = sections[0].line if sections else None
         raise bad_input(path, start, "does not start with [net]", "Give a Darknet network cfg")
-    return Cfg(path, text, sections[0], tuple(sections[1:]), warnings)
+    return Cfg(path, "".join(lines), sections[0], tuple(sections[1:]), warnings)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trainers import _limits as limits
 from trainers._darknet.cfg import Cfg
 from trainers._darknet.schedule import Schedule, read_schedule
 
@@ -64,13 +65,17 @@ def read_recipe(cfg: Cfg) -> Recipe:
     if frozen and all(layer.kind != "convolutional" for layer in cfg.layers[frozen[-1] + 1 :]):
         cause = "stopbackward=1 here leaves nothing to train"
         raise cfg.layers[frozen[-1]].error("stopbackward", cause, "Move it to an earlier layer")
+    schedule = read_schedule(cfg, batch)
+    if schedule.policy == "steps" and 0 in schedule.scales:
+        cause = f"scales={net.word('scales')} holds a 0, after which nothing is learned"
+        raise net.error("scales", cause, "If that is a decimal comma, write a point, and give each step a scale")
     return Recipe(
         batch=batch,
         subdivisions=subdivisions,
         learning_rate=net.number("learning_rate", 0.001, low=1e-12),
         momentum=net.number("momentum", 0.9, high=1),
         decay=net.number("decay", 0.0001),
-        schedule=read_schedule(cfg, batch),
+        schedule=schedule,
         augmentation=_read_augmentation(cfg),
         frozen_layer=frozen[-1] if frozen else None,
     )
@@ -95,7 +100,7 @@ def _read_augmentation(cfg: Cfg) -> Augmentation:
         letter_box=net.flag("letter_box"),
         max_boxes=head.integer("max", 200, low=1),
         random=1.4 if random == 1 else random,
-        resize_step=net.integer("resize_step", 32, low=1),
+        resize_step=net.integer("resize_step", 32, low=1, high=limits.SIDE),
     )
     if augmentation.mosaic and augmentation.letter_box:
         net.warn("mosaic", "trials apply both mosaic and letter_box, but current Darknet refuses the pair")

@@ -2,18 +2,32 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainers import _limits as limits
 from trainers._darknet.architecture import Architecture
-from trainers._darknet.layers import Convolution
-from trainers._errors import bad_input
-from trainers._files import read_bytes
+from trainers._darknet.layers import Convolution, Head
+from trainers._errors import InputError, bad_input
+from trainers._files import opened
 
 _FOREIGN = "Give weights of this very cfg, or a backbone that was cut before the first layer that differs"
+_DOWNLOAD = "Download the file itself again"
+# By how the file starts.
+_IMPOSTORS = {
+    b"<": ("a web page", _DOWNLOAD),
+    b"version https://git-lfs": ("a Git LFS pointer", "Fetch the file itself with 'git lfs pull'"),
+    b"pk\x03\x04": ("a zip archive, such as a PyTorch checkpoint", "Give weights in Darknet's format"),
+}
+
+# A file that would need more is another network's, whose size fits by chance.
+_MOST_CLASSES = 25_000
+
+_Convolutions = dict[int, Convolution]
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,8 @@ class Weights:
     """By layer index, in file order: β, γ, mean, variance and kernel, or bias and kernel."""
     seen: int = 0
     version: tuple[int, int, int] = (0, 2, 5)
+    other_classes: int | None = None
+    """The file's class count, where it is not the cfg's. `layers` then lacks the convolution before each head."""
 
     def to_bytes(self) -> bytes:
         header = struct.pack(_header_format(*self.version[:2]), *self.version, self.seen)
@@ -30,28 +46,91 @@ class Weights:
 
 
 def read_weights(path: Path, architecture: Architecture, *, whole: bool = False) -> Weights:
-    """A partial file fills the leading layers. With `whole`, it is refused."""
-    raw = read_bytes(path)
-    major, minor, revision = struct.unpack_from("<3i", raw) if len(raw) >= 20 else (-1, 0, 0)
-    if not all(0 <= part < 1000 for part in (major, minor, revision)):
-        remedy = "If it is a web page or a Git LFS pointer, download the file itself"
-        raise bad_input(path, None, "is not a Darknet .weights file", remedy)
-    header = struct.Struct(_header_format(major, minor))
-    offset = header.size
-    layers: dict[int, tuple[NDArray[np.float32], ...]] = {}
-    for index, layer in enumerate(architecture.layers):
-        if not isinstance(layer, Convolution):
-            continue
-        if offset == len(raw) and layers:
-            if whole:
-                raise bad_input(path, None, f"ends before layer {index}", "Give the whole network's weights")
-            break
-        shapes = [*[(layer.filters,)] * (4 if layer.batch_normalize else 1), layer.kernel_shape]
-        if offset + 4 * sum(map(math.prod, shapes)) > len(raw):
+    """A partial file fills the leading layers, and one for another class count those that fit. `whole` refuses both."""
+    own = {index: layer for index, layer in enumerate(architecture.layers) if isinstance(layer, Convolution)}
+    with opened(path, 8 * limits.PARAMETERS) as (file, size):
+        start = file.read(64)
+        header = _header(start, path)
+        # The size alone shows most foreign files, which are then never read.
+        size -= header.size
+        misfit, other = _misfit(path, own, size, whole), _for_other_classes(architecture, own, size)
+        if misfit and not other:
+            raise misfit
+        file.seek(header.size)
+        raw = file.read()
+    if len(raw) != size:
+        raise bad_input(path, None, "changed while it was read", "Wait until it is written")
+    major, minor, revision, seen = header.unpack_from(start)
+    if not misfit:
+        return Weights(_arrays(path, raw, own), seen, (major, minor, revision))
+    assert other
+    classes, theirs = other
+    try:
+        layers = {index: arrays for index, arrays in _arrays(path, raw, theirs).items() if theirs[index] == own[index]}
+    except InputError:
+        raise misfit from None  # The size fitted by chance.
+    if whole:
+        cause = f"has the size of weights for {classes} classes, but the cfg has classes={architecture.classes}"
+        raise bad_input(path, None, cause, "Give the cfg that it was trained with")
+    return Weights(layers, seen, (major, minor, revision), classes)
+
+
+def _header(start: bytes, path: Path) -> struct.Struct:
+    version = struct.unpack_from("<3i", start) if len(start) >= 20 else (-1,)
+    if all(0 <= part < 1000 for part in version):
+        return struct.Struct(_header_format(*version[:2]))
+    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    for mark, (kind, remedy) in _IMPOSTORS.items():
+        if text.startswith(mark):
+            raise bad_input(path, None, f"is not a Darknet .weights file, but {kind}", remedy)
+    raise bad_input(path, None, "is not a Darknet .weights file", f"Check the path. {_DOWNLOAD} if it is right")
+
+
+def _shapes(layer: Convolution) -> list[tuple[int, ...]]:
+    return [*[(layer.filters,)] * (4 if layer.batch_normalize else 1), layer.kernel_shape]
+
+
+def _bytes(layer: Convolution) -> int:
+    return 4 * sum(map(math.prod, _shapes(layer)))
+
+
+def _misfit(path: Path, layers: _Convolutions, size: int, whole: bool) -> InputError | None:
+    """Why `size` bytes are not these layers, or some leading ones."""
+    before = 0
+    for index, end in zip(layers, accumulate(map(_bytes, layers.values())), strict=True):
+        if size == before > 0:
+            lacking = bad_input(path, None, f"ends before layer {index}", "Give the whole network's weights")
+            return lacking if whole else None
+        if size < end:
             cause = f"ends inside layer {index}, so it is cut off or belongs to another network"
-            raise bad_input(path, None, cause, _FOREIGN)
+            return bad_input(path, None, cause, _FOREIGN)
+        before = end
+    if size > before:
+        cause = f"has {size - before:,} bytes more than the cfg's layers hold, so it belongs to another network"
+        return bad_input(path, None, cause, _FOREIGN)
+    return None
+
+
+def _for_other_classes(architecture: Architecture, own: _Convolutions, size: int) -> tuple[int, _Convolutions] | None:
+    """The class count at which the whole network takes `size` bytes, if there is one, and its convolutions."""
+    anchors = {index - 1: len(head.mask) for index, head in enumerate(architecture.layers) if isinstance(head, Head)}
+    if not anchors.keys() <= own.keys():
+        return None
+    per_class = sum(_bytes(replace(own[index], filters=count)) for index, count in anchors.items())
+    more, rest = divmod(size - sum(map(_bytes, own.values())), per_class)
+    classes = architecture.classes + more
+    if rest or not more or not 1 <= classes <= _MOST_CLASSES:
+        return None
+    return classes, own | {index: replace(own[index], filters=n * (5 + classes)) for index, n in anchors.items()}
+
+
+def _arrays(path: Path, raw: bytes, convolutions: _Convolutions) -> dict[int, tuple[NDArray[np.float32], ...]]:
+    layers, offset = {}, 0
+    for index, layer in convolutions.items():
+        if offset == len(raw):
+            break
         arrays = []
-        for shape in shapes:
+        for shape in _shapes(layer):
             arrays.append(np.frombuffer(raw, "<f4", math.prod(shape), offset).reshape(shape))
             offset += arrays[-1].nbytes
         if not all(np.isfinite(array).all() for array in arrays):
@@ -60,10 +139,7 @@ def read_weights(path: Path, architecture: Architecture, *, whole: bool = False)
             cause = f"layer {index} would get a negative variance, so the file belongs to another network"
             raise bad_input(path, None, cause, _FOREIGN)
         layers[index] = tuple(arrays)
-    if offset < len(raw):
-        cause = f"has {len(raw) - offset:,} bytes more than the cfg's layers hold (another class count?)"
-        raise bad_input(path, None, cause, _FOREIGN)
-    return Weights(layers, header.unpack_from(raw)[3], (major, minor, revision))
+    return layers
 
 
 def _header_format(major: int, minor: int) -> str:

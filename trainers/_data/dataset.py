@@ -41,6 +41,8 @@ class Dataset:
     train: Split
     val: Split
     warnings: tuple[str, ...] = ()
+    darknet_gaps: tuple[str, ...] = ()
+    """Why Darknet would not get this dataset from the same files, as clauses. Empty if we know of no reason."""
 
     def fingerprint(self) -> str:
         """Covers class names, file names and labels, but neither pixels nor the dataset's location."""

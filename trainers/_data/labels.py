@@ -1,81 +1,155 @@
-"""Finds and reads the YOLO label file of each image."""
+"""Turns the labels of any format into boxes."""
 
 import math
-from collections import defaultdict
+import re
 from collections.abc import Sequence
-from pathlib import Path
 
-import numpy as np
-
-from trainers._data.dataset import Boxes, Split
-from trainers._errors import bad_input, located
-from trainers._files import is_file, numbered_lines
+from trainers._data.annotations import Annotation, class_key
+from trainers._data.findings import Findings, Kind, Tally, Unusable
+from trainers._data.inspection import Picture
+from trainers._errors import bad_input
+from trainers._paths import Place
 
 # Labels are rounded to a few decimals, and some tools let boxes overhang the image.
-_LARGEST_COORDINATE = 1.5
-# Above this share of unusable labels, a sweep would measure the damage and not the recipe.
-_TOLERATED_SHARE = 0.05
+_OVERHANG = 0.5
+_ROUNDING_PIXELS = 2
+_DECIMAL_COMMA = re.compile(r"[-+0-9]+(,[0-9]+)?([\s;]+[-+0-9]+(,[-+0-9eE]+)?){4,}")
+
+_COMMA = Kind("has a decimal comma", "Write decimal points, and set the labelling tool's locale to English")
+_MALFORMED = Kind("is neither five numbers nor a polygon", "Write 'class cx cy w h', or 'class x1 y1 x2 y2 x3 y3 ...'")
+_NOT_FINITE = Kind("holds NaN or infinity", "Convert the labels again; an image's size may have been 0")
+_NOT_FRACTIONS = Kind("has a coordinate outside 0 to 1", "If these are pixels, divide by the image's width and height")
+_FLAT = Kind("has no area", "Correct or remove it", "such a box is never learned or found")
+_INVERTED = Kind("has a negative width or height", "Give the left and top edges first")
+_OUTSIDE = Kind("lies mostly outside its image", "Check the image's size and the order of the numbers")
+_NOT_PIXELS = Kind("lies within the image's first pixel", "If these are fractions, multiply by the width and height")
+_CLIPPED = Kind("reaches beyond its image", "Check the image's size and the order of the numbers", "these are clipped")
 
 
-def read_split(images: Sequence[Path], classes: int, warnings: list[str]) -> Split:
-    """A few bad labels are skipped and summarised in `warnings`. Many are an error."""
-    faults: dict[tuple[str, str], list[tuple[Path, int]]] = defaultdict(list)
-    unlabelled, flat = [], []
-    labelled: list[tuple[str, Boxes]] = []
-    for image in images:
-        rows = []
-        if (path := _label_file(image)) is None:
-            unlabelled.append(image)
-        else:
-            for number, line in numbered_lines(path):
-                try:
-                    rows.append(_parse_box(line, classes))
-                except _BadLabel as fault:
-                    faults[fault.args].append((path, number))
-                else:
-                    flat += [(path, number)] if 0 in rows[-1][3:] else []
-        labelled.append((str(image), np.array(rows, np.float32).reshape(-1, 5)))
-    split = Split.of(labelled)
-    skipped = sum(map(len, faults.values()))
-    for (cause, remedy), places in sorted(faults.items(), key=lambda item: -len(item[1])):
-        summary = f"{cause} ({len(places):,} of {skipped + len(split.boxes):,} labels)"
-        if skipped > _TOLERATED_SHARE * (skipped + len(split.boxes)):
-            raise bad_input(*places[0], summary, remedy)
-        warnings.append(located(*places[0], f"{summary}; these are skipped. {remedy}"))
-    if not len(split.boxes):
-        remedy = "Put each image's .txt beside it, or under labels/ in place of images/"
-        raise bad_input(images[0], None, "neither this image nor any other of its split has a box", remedy)
-    if flat:
-        text = f"has no area ({len(flat):,} of {len(split.boxes):,} labels); such a box is never learned or found"
-        warnings.append(located(*flat[0], text))
-    if unlabelled:
-        text = f"has no label file ({len(unlabelled):,} of {len(images):,} images); these count as background"
-        warnings.append(located(unlabelled[0], None, text))
-    return split
+class Classes:
+    """Numbers the names that labels use. Without given names, they are numbered as they come, and sorted later."""
+
+    def __init__(self, names: Sequence[str] | None) -> None:
+        self.are_given = names is not None
+        self.names = list(names or ())
+        self._numbers = {class_key(name): index for index, name in reversed(list(enumerate(self.names)))}
+
+    def number(self, name: str) -> int:
+        if name not in self._numbers:
+            if self.are_given:
+                raise Unusable(Kind(f"names the class '{name[:60]}', which the dataset lacks", "Add it to 'names'"))
+            self._numbers[name] = len(self.names)
+            self.names.append(name)
+        return self._numbers[name]
 
 
-class _BadLabel(Exception):
-    """Holds the cause and the remedy."""
+class BoxReader:
+    """For one split. Its methods return five numbers per box, and note the labels that give none."""
+
+    def __init__(self, classes: Classes, has_keypoints: bool, faults: Tally, findings: Findings) -> None:
+        self._classes, self._has_keypoints, self._faults, self._findings = classes, has_keypoints, faults, findings
+        self.labels = faults.lost
+
+    def of_text(self, text: str, path: str) -> list[float]:
+        boxes: list[float] = []
+        for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+            if not (words := line.split()):
+                continue
+            if "#" in line:
+                self._findings.gaps.add("some labels are not plain 'class cx cy w h' lines")
+                if not (words := line.partition("#")[0].split()):
+                    continue
+            if not self._classes.are_given:
+                remedy = "Add 'names' to a data.yaml or .data file, or put a classes.txt into the dataset's folder"
+                raise bad_input(path, number, "numbers a class, and the dataset has no class names", remedy)
+            self.labels += 1
+            try:
+                boxes += self._of_words(words)
+            except Unusable as fault:
+                self._faults.add(fault.kind, Place(path, number))
+            else:
+                if not (boxes[-1] and boxes[-2]):
+                    self._faults.add(_FLAT, Place(path, number))
+        return boxes
+
+    def _of_words(self, words: list[str]) -> list[float]:
+        try:
+            values = list(map(float, words))
+        except ValueError:
+            values = _otherwise_separated(" ".join(words))
+        if len(words) != 5 or not words[0].isdigit() or words[1][-1] in ",;":
+            self._findings.gaps.add("some labels are not plain 'class cx cy w h' lines")
+        if not math.isfinite(sum(values)):
+            raise Unusable(_NOT_FINITE)
+        if len(values) != 5:
+            values = values[:5] if self._has_keypoints and len(values) > 5 else _around_polygon(values)
+        label, x, y, width, height = values
+        count = len(self._classes.names)
+        if not (0 <= label < count and label.is_integer()):
+            raise Unusable(Kind("names a class that the dataset lacks", f"Number the classes from 0 to {count - 1}"))
+        if min(values) < 0 or max(x, y, width, height) > 1 + _OVERHANG or max(x - width / 2, y - height / 2) > 1:
+            raise Unusable(_NOT_FRACTIONS)
+        return values
+
+    def of_annotation(self, annotation: Annotation, picture: Picture) -> list[float]:
+        width, height = annotation.size or (picture.width, picture.height)
+        boxes: list[float] = []
+        self.labels += len(annotation.things)
+        for thing in annotation.things:
+            try:
+                if isinstance(thing.edges, Kind):
+                    raise Unusable(thing.edges)
+                box, doubt = _in_fractions(thing.edges, width, height)
+                boxes += (self._classes.number(thing.name), *box)
+            except Unusable as fault:
+                doubt = fault.kind
+            if doubt:
+                self._faults.add(doubt, annotation.place(thing))
+        return boxes
 
 
-def _label_file(image: Path) -> Path | None:
-    beside = image.with_suffix(".txt")
-    parts = beside.parts
-    folders = [index for index, part in enumerate(parts[:-1]) if part in ("images", "JPEGImages")]
-    mirrored = [Path(*parts[:index], "labels", *parts[index + 1 :]) for index in reversed(folders)]
-    return next(filter(is_file, [*mirrored[:1], beside]), None)
-
-
-def _parse_box(line: str, classes: int) -> list[float]:
+def _otherwise_separated(line: str) -> list[float]:
+    if "," in line and _DECIMAL_COMMA.fullmatch(line):
+        raise Unusable(_COMMA)
     try:
-        values = [float(word) for word in line.split()]
+        # Without a point, each comma could be a decimal one.
+        return [float(word) for word in re.split(r"[ ,;]+", line.rstrip(",;"))] if "." in line else []
     except ValueError:
-        values = []
-    if len(values) != 5 or not all(map(math.isfinite, values)):
-        raise _BadLabel("is not five numbers", "Write 'class cx cy w h' with spaces and decimal points")
-    if not (values[0].is_integer() and 0 <= values[0] < classes):
-        raise _BadLabel("names a class that the dataset lacks", f"Number the classes from 0 to {classes - 1}")
-    _, x, y, width, height = values
-    if min(values[1:]) < 0 or max(values[1:]) > _LARGEST_COORDINATE or max(x - width / 2, y - height / 2) > 1:
-        raise _BadLabel("has a coordinate outside 0 to 1", "Divide pixels by the image's width and height")
-    return values
+        return []
+
+
+def _around_polygon(values: list[float]) -> list[float]:
+    if len(values) < 7 or len(values) % 2 == 0:
+        raise Unusable(_MALFORMED)
+    xs, ys = values[1::2], values[2::2]
+    edges = min(xs), min(ys), max(xs), max(ys)
+    if min(edges) < -_OVERHANG or max(edges) > 1 + _OVERHANG:
+        raise Unusable(_NOT_FRACTIONS)
+    return [values[0], *_clipped(*edges)]
+
+
+def _in_fractions(edges: Sequence[float], width: float, height: float) -> tuple[list[float], Kind | None]:
+    left, top, right, bottom = edges
+    if not math.isfinite(sum(edges)):
+        raise Unusable(_NOT_FINITE)
+    if right < left or bottom < top:
+        raise Unusable(_INVERTED)
+    if left < right <= 1 + _OVERHANG and top < bottom <= 1 + _OVERHANG and not all(x % 1 == 0 for x in edges):
+        raise Unusable(_NOT_PIXELS)
+    fractions = left / width, top / height, right / width, bottom / height
+    if (
+        min(fractions) < -_OVERHANG
+        or max(fractions) > 1 + _OVERHANG
+        or max(fractions[:2]) > 1
+        or min(right, bottom) < 0
+    ):
+        raise Unusable(_OUTSIDE)
+    box = _clipped(*fractions)
+    if not (box[2] and box[3]):
+        return box, _FLAT
+    return box, _CLIPPED if max(-left, -top, right - width, bottom - height) > _ROUNDING_PIXELS else None
+
+
+def _clipped(left: float, top: float, right: float, bottom: float) -> list[float]:
+    left, top, right, bottom = (min(max(edge, 0.0), 1.0) for edge in (left, top, right, bottom))
+    return [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]

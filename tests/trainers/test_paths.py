@@ -1,0 +1,98 @@
+"""Paths as people write them, and as other machines left them."""
+
+import shutil
+
+import pytest
+
+from tests.trainers import datasets
+from tests.trainers.datasets import STEMS, assert_whole, write
+from trainers._data.reading import read_dataset
+from trainers._errors import InputError
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return datasets.write_yolo(tmp_path / "work" / "my [data]")
+
+
+def list_as(root, row):
+    write(root / "train.txt", "\n".join(row.format(root=root, name=f"{stem}.jpg") for stem in STEMS["train"]))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "{root}/images/train/{name}",
+        '"{root}/images/train/{name}"',
+        "'./images/train/{name}'",
+        "images\\train\\{name}",
+        "work/my [data]/images/train/{name}",
+        "my [data]/images/train/{name}",
+    ],
+)
+def test_a_row_is_found_where_it_says(root, row):
+    list_as(root, row)
+    assert_whole(read_dataset(root / "obj.data"))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "C:\\Users\\me\\darknet\\Images\\Train\\{name}",
+        "/content/drive/My Drive/yolo/images/train/{name}",
+        "data/obj/{name}",
+        "{name}",
+    ],
+)
+def test_a_row_from_another_machine_is_relocated_and_says_so(root, row):
+    list_as(root, row)
+    assert_whole(dataset := read_dataset(root / "obj.data"), f"was relocated to {root}/images/train")
+    assert dataset.warnings[0].startswith(f"{root}/train.txt:1: ")
+    assert "some paths had to be relocated" in dataset.darknet_gaps
+
+
+def test_the_files_that_a_data_file_names_are_relocated_too(root):
+    text = 'train = "train.txt" # all\nvalid = /content/darknet/data/val.txt\nnames = D:\\data\\obj.names\nbackup = /x'
+    assert_whole(read_dataset(write(root / "obj.data", text)), "obj.data:3: 'D:", "obj.data:2: '/content")
+
+
+def test_roboflows_paths_lead_one_folder_too_high(tmp_path):
+    for split, folder in (("train", "train"), ("val", "valid")):
+        for image in datasets.write_images(tmp_path / "set" / folder / "images", split):
+            write(tmp_path / "set" / folder / "labels" / f"{image.stem}.txt", datasets.LABELS)
+    text = "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnc: 2\nnames: ['no', '007']"
+    path = write(tmp_path / "set" / "data.yaml", text)
+    assert_whole(read_dataset(path), "'../train/images' was relocated", "'../valid/images' was relocated")
+    (tmp_path / "train" / "images").mkdir(parents=True)
+    with pytest.raises(InputError, match="holds no images"):
+        read_dataset(path)
+
+
+def test_an_ultralytics_path_of_another_machine_gives_way_to_the_files_folder(root):
+    text = "path: /content/datasets/cells\n" + (root / "data.yaml").read_text()
+    assert_whole(read_dataset(write(root / "data.yaml", text)), "data.yaml:1: '/content/datasets/cells' was relocated")
+
+
+def test_two_candidates_are_not_guessed_between(root):
+    shutil.copytree(root / "images/train", root / "old/train")
+    list_as(root, "/content/train/{name}")
+    with pytest.raises(InputError, match=r"train\.txt:1: .* both .*images/train and .*old/train would fit"):
+        read_dataset(root / "obj.data")
+
+
+def test_a_path_that_exists_from_two_places_is_reported(root, tmp_path):
+    shutil.copy(root / "val.txt", tmp_path / "val.txt")
+    assert_whole(read_dataset(root / "obj.data"), f"obj.data:3: 'val.txt' fits both {root}/val.txt, which is used")
+
+
+def test_a_missing_image_is_not_made_up_for_by_a_namesake(root):
+    (root / "images/train/t00.jpg").rename(root / "images/val/t00.jpg")
+    dataset = read_dataset(root / "obj.data")
+    assert len(dataset.train) == 11
+    assert "train.txt:1: names an image that does not exist (1 of 12 training images)" in dataset.warnings[0]
+
+
+def test_a_link_that_leads_in_a_circle_ends_the_walk(root):
+    (root / "images/train/again").symlink_to(root / "images/train")
+    assert_whole(read_dataset(root / "data.yaml"))

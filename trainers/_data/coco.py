@@ -1,0 +1,113 @@
+"""Reads a COCO JSON file of instances."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainers import _limits as limits
+from trainers._data.annotations import Annotation, Thing, class_key, stated_size
+from trainers._data.findings import Kind
+from trainers._errors import bad_input
+from trainers._files import read_text
+from trainers._paths import Place
+
+_CROWD = Kind(
+    "marks a crowd", "A detection on one counts as false, which COCO's own scoring spares", "these are left out"
+)
+_NO_BOX = Kind("has no bbox of four numbers", "Write [left, top, width, height] in pixels, with decimal points")
+_NO_CATEGORY = Kind("has a category_id that 'categories' lacks", "Add the category, or correct the id")
+NO_IMAGE = Kind("has an image_id that 'images' lacks", "Add the image, or remove the annotation")
+_REMEDY = "Give a COCO file of instances, with lists called images, annotations and categories"
+
+
+@dataclass(frozen=True)
+class Coco:
+    classes: list[str]
+    """In the order of their ids."""
+    images: list[tuple[str, Annotation]]
+    """Each with its path as written."""
+    strays: list[Place]
+    """Annotations of no image."""
+
+
+def read_coco(path: str, warnings: list[str]) -> Coco:
+    document = _parse(path, warnings)
+    categories = _by_id(path, document, "categories", "name")
+    names = {key: class_key(str(category["name"])) for key, category in categories.items()}
+    images = {
+        key: (str(image["file_name"]), Annotation(path, stated_size(image.get("width"), image.get("height"))))
+        for key, image in _by_id(path, document, "images", "file_name").items()
+    }
+    used, strays = set(), []
+    for index, entry in enumerate(_entries(path, document, "annotations")):
+        number, category = str(entry.get("id", f"number {index + 1}"))[:40], _id(entry.get("category_id"))
+        used.add(category)
+        if image := images.get(_id(entry.get("image_id"))):
+            edges = _NO_CATEGORY if category not in names else _edges(entry)
+            image[1].things.append(Thing(number, names.get(category, ""), edges))
+        else:
+            strays.append(Place(f"{path}, annotation {number}"))
+    # Roboflow adds the parent of all classes as a category, and labelme the background.
+    parents = {str(one.get("supercategory")) for one in categories.values() if one.get("supercategory") != one["name"]}
+    real = [key for key in names if key in used or not (names[key] in parents or names[key].strip("_") == "background")]
+    real.sort(key=lambda key: (isinstance(key, str), key))
+    return Coco(list(dict.fromkeys(names[key] for key in real)), list(images.values()), strays)
+
+
+def _parse(path: str, warnings: list[str]) -> Any:
+    text = read_text(Path(path), limits.COCO_BYTES, warnings)
+    try:
+        return json.loads(text, object_hook=_slimmed)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}" if hasattr(error, "colno") else error
+        remedy = "Export it again: it may be cut off, or edited by hand"
+        raise bad_input(path, getattr(error, "lineno", None), f"is not valid JSON: {cause}", remedy) from error
+
+
+def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are most of a file, and several times as large in memory."""
+    if entry.get("bbox"):
+        entry.pop("segmentation", None)
+        entry.pop("keypoints", None)
+    return entry
+
+
+def _entries(path: str, document: Any, key: str) -> list[dict[str, Any]]:
+    entries = document.get(key) if isinstance(document, dict) else None
+    if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
+        raise bad_input(path, None, f"has no '{key}', or not a list of objects there", _REMEDY)
+    return entries
+
+
+def _by_id(path: str, document: Any, key: str, needed: str) -> dict[int | str, dict[str, Any]]:
+    found: dict[int | str, dict[str, Any]] = {}
+    for number, entry in enumerate(_entries(path, document, key), 1):
+        for field in ("id", needed):
+            if not isinstance(entry.get(field), str | int | float) or entry[field] == "":
+                raise bad_input(path, None, f"entry {number} of '{key}' has no '{field}'", "Add it")
+        if found.setdefault(_id(entry["id"]), entry)[needed] != entry[needed]:
+            cause = f"entry {number} of '{key}' repeats the id {entry['id']}, so annotations could mean either"
+            raise bad_input(path, None, cause, "Give each its own id")
+    return found
+
+
+def _id(value: object) -> int | str:
+    """1, 1.0 and "1" are the same."""
+    if isinstance(value, int):
+        return value
+    text = str(value).strip()
+    return int(whole) if (whole := text.removesuffix(".0")).isdecimal() and len(whole) < 40 else text
+
+
+def _edges(entry: dict[str, Any]) -> tuple[float, float, float, float] | Kind:
+    if entry.get("iscrowd") and str(entry["iscrowd"]).strip().lower() not in ("0", "0.0", "false"):
+        return _CROWD
+    try:
+        if isinstance(box := entry.get("bbox"), list) and box:
+            left, top, width, height = map(float, box)
+            return left, top, left + width, top + height
+        outline = [float(value) for polygon in entry["segmentation"] for value in polygon]
+        return min(outline[::2]), min(outline[1::2]), max(outline[::2]), max(outline[1::2])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return _NO_BOX

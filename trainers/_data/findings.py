@@ -1,0 +1,93 @@
+"""Collects what is wrong with a dataset, and sums it up by kind."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from trainers._errors import bad_input, located
+from trainers._files import decoded, read_bytes, read_text
+from trainers._paths import Place
+
+_EXAMPLES = 3
+# Above this share of unusable images or labels, a sweep would measure the damage and not the recipe.
+_TOLERATED_SHARE = 0.05
+# In a small dataset a handful is few too, up to half of it.
+_HANDFUL = 5
+
+
+class Kind(NamedTuple):
+    cause: str
+    remedy: str
+    outcome: str | None = None
+    """What becomes of such an image or label. None: it is left out, and many of them are an error."""
+
+
+class Unusable(Exception):
+    """One image or label is."""
+
+    def __init__(self, kind: Kind, line: int | None = None) -> None:
+        self.kind, self.line = kind, line
+
+
+class Tally:
+    """Of one split's images or labels."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[Kind] = Counter()
+        self._examples: dict[Kind, list[Place]] = defaultdict(list)
+
+    def add(self, kind: Kind, place: Place) -> None:
+        self.counts[kind] += 1
+        if self.counts[kind] <= _EXAMPLES:
+            self._examples[kind].append(place)
+
+    @property
+    def lost(self) -> int:
+        return sum(count for kind, count in self.counts.items() if not kind.outcome)
+
+    def summarise(self, total: int, unit: str) -> list[str]:
+        """One warning per kind. Raises if more than a few are lost."""
+        kinds = [kind for kind, _ in self.counts.most_common()]
+        if self.lost > max(_TOLERATED_SHARE * total, min(_HANDFUL, total / 2)):
+            first, *others = (kind for kind in kinds if not kind.outcome)
+            besides = (f". Besides, {self._examples[kind][0]} {self._counted(kind, total, unit)}" for kind in others)
+            raise bad_input(
+                *self._examples[first][0], self._counted(first, total, unit), first.remedy + "".join(besides)
+            )
+        return [
+            located(
+                *self._examples[kind][0],
+                f"{self._counted(kind, total, unit)}; {kind.outcome or 'these are left out'}. {kind.remedy}",
+            )
+            for kind in kinds
+        ]
+
+    def _counted(self, kind: Kind, total: int, unit: str) -> str:
+        others = ", ".join(map(str, self._examples[kind][1:]))
+        return f"{kind.cause} ({self.counts[kind]:,} of {total:,} {unit}{f'; also {others}' if others else ''})"
+
+
+@dataclass
+class Findings:
+    warnings: list[str] = field(default_factory=list)
+    gaps: set[str] = field(default_factory=set)
+    """See `Dataset.darknet_gaps`."""
+
+    def warn(self, place: Place, text: str) -> None:
+        self.warnings.append(located(*place, text))
+
+    def read(self, path: str, limit: int) -> str:
+        """One of the text files that Darknet would read too."""
+        return self.decode(read_bytes(path, limit), path)
+
+    def decode(self, raw: bytes, path: str) -> str:
+        text, encoding = decoded(raw, path)
+        if encoding.startswith("utf-") and encoding != "utf-8":
+            self.gaps.add("some text files have a byte order mark or are UTF-16")
+        return text
+
+    def read_names(self, path: str, limit: int) -> str:
+        """Here a wrong guess at the encoding would show, so it is reported."""
+        self.read(path, limit)
+        return read_text(Path(path), limit, self.warnings)

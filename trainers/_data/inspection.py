@@ -1,0 +1,162 @@
+"""Finds out whether an image will decode, and its size, for much less than decoding it costs.
+
+Once libjpeg has accepted the tables of a baseline JPEG, nothing in the picture's data can make it fail, and a PNG has a
+checksum on every part. So of a JPEG only the two ends are read. All other kinds of image are decoded.
+"""
+
+import io
+import os
+import struct
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import BinaryIO, NamedTuple
+
+import cv2
+
+from trainers import _limits as limits
+from trainers._data.findings import Kind, Unusable
+from trainers._data.images import JPEG_END, JPEG_START, decode
+from trainers._errors import InputError
+from trainers._files import opened
+
+_CORRUPT = Kind("cannot be decoded as an image", "Replace it, or take it out of the dataset")
+_UNREADABLE = Kind(f"cannot be read, or has more than {limits.IMAGE_BYTES:,} bytes", "Check the file and its rights")
+_HUGE = Kind(f"has more pixels than the limit of {limits.IMAGE_PIXELS:,}", "Shrink it, or cut it into tiles")
+
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_PLAIN_PNG_CHUNKS = {b"IHDR", b"PLTE", b"IDAT", b"IEND", b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"bKGD"}
+_PLAIN_PNG_CHUNKS |= {b"tEXt", b"zTXt", b"iTXt", b"tIME", b"tRNS", b"sBIT"}
+_SEQUENTIAL_FRAMES = {0xC0, 0xC1}
+_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SCAN = 0xDA
+_BLOCK, _TAIL = 4096, 256
+_MOST_SEGMENTS = 1000
+
+
+class Picture(NamedTuple):
+    width: int
+    """Upright, like the height."""
+    height: int
+    mark: tuple[int, int]
+    """The same for copies of a file, and seldom for others."""
+    cut_off: bool = False
+
+
+def inspect(path: str) -> Picture | Kind:
+    """Call inside `quiet_decoders`."""
+    try:
+        with opened(path, limits.IMAGE_BYTES) as (file, size):
+            start = file.read(_BLOCK)
+            if start.startswith(JPEG_START) and (picture := _plain_jpeg(file, start, size)):
+                return picture
+            file.seek(0)
+            raw = file.read()
+        width, height = (raw.startswith(_PNG_START) and _plain_png(raw)) or _by_decoding(raw)
+    except InputError:
+        return _UNREADABLE
+    except Unusable as fault:
+        return fault.kind
+    return Picture(width, height, (size, zlib.crc32(raw)), raw.startswith(JPEG_START) and _is_cut_off(raw))
+
+
+@contextmanager
+def quiet_decoders() -> Iterator[None]:
+    """The decoders complain on standard error without naming the file. We name it."""
+    with warnings.catch_warnings(action="ignore"), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        kept = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > limits.IMAGE_PIXELS:
+        raise Unusable(_HUGE)
+
+
+def _plain_jpeg(file: BinaryIO, head: bytes, size: int) -> Picture | None:
+    """None unless it is sequential, in one scan, and ends as it should."""
+    offset, frame = len(JPEG_START), None
+    for _ in range(_MOST_SEGMENTS):
+        if len(head) < offset + _TAIL:
+            head += file.read(offset + _BLOCK - len(head))
+        if len(head) < offset + 10 or head[offset] != 0xFF or not 0xC0 <= (marker := head[offset + 1]) < 0xFF:
+            return None
+        if marker == _SCAN:
+            break
+        if marker in _FRAMES:
+            if frame or marker not in _SEQUENTIAL_FRAMES:
+                return None
+            frame = offset
+        offset += 2 + int.from_bytes(head[offset + 2 : offset + 4])
+    else:
+        return None
+    if not frame or head[offset + 4] != head[frame + 9]:  # The number of components.
+        return None
+    height, width = struct.unpack_from(">HH", head, frame + 5)
+    _check_pixels(width, height)
+    file.seek(max(offset, size - _TAIL))
+    tail = file.read(_TAIL)
+    if JPEG_END not in tail or not 0 < min(width, height) <= max(width, height) <= 65500:
+        return None
+    end = offset + 2 + int.from_bytes(head[offset + 2 : offset + 4])
+    turned = _is_turned(head[: frame + 5] + struct.pack(">HH", 8, 16) + head[frame + 9 : end] + JPEG_END)
+    if turned is None:
+        return None
+    return Picture(*((height, width) if turned else (width, height)), (size, zlib.crc32(tail)))
+
+
+@lru_cache(maxsize=16)
+def _is_turned(stub: bytes) -> bool | None:
+    """Decodes a JPEG's header as that of an empty 16×8 picture. None if the decoder refuses it."""
+    image = decode(stub, cv2.IMREAD_COLOR)
+    return None if image is None else {(8, 16): False, (16, 8): True}.get(image.shape[:2])
+
+
+def _is_cut_off(jpeg: bytes) -> bool:
+    """Phones append other data after the end, and an EXIF thumbnail has an end of its own before the scan."""
+    offset = len(JPEG_START)
+    for _ in range(_MOST_SEGMENTS):
+        if jpeg[offset : offset + 1] != b"\xff" or jpeg[offset + 1 : offset + 2] in (b"\xda", b"\xff"):
+            break
+        offset += 2 + int.from_bytes(jpeg[offset + 2 : offset + 4])
+    return jpeg.find(JPEG_END, offset) < 0
+
+
+def _plain_png(raw: bytes) -> tuple[int, int] | None:
+    """None unless all its chunks are whole, and none could turn or animate it."""
+    if len(raw) < 33 or raw[12:16] != b"IHDR":
+        return None
+    width, height = struct.unpack_from(">II", raw, 16)
+    _check_pixels(width, height)
+    view, offset, kinds = memoryview(raw), len(_PNG_START), set()
+    while b"IEND" not in kinds:
+        end = offset + 8 + int.from_bytes(view[offset : offset + 4])
+        kinds.add(kind := raw[offset + 4 : offset + 8])
+        if kind not in _PLAIN_PNG_CHUNKS or zlib.crc32(view[offset + 4 : end]).to_bytes(4) != raw[end : end + 4]:
+            return None
+        offset = end + 4
+    return (width, height) if b"IDAT" in kinds and width and height else None
+
+
+def _by_decoding(raw: bytes) -> tuple[int, int]:
+    from PIL import Image  # OpenCV cannot tell the size first. Most datasets never come here.
+
+    stated = None
+    # Pillow's readers raise all sorts of errors for a damaged header.
+    with suppress(Exception):
+        try:
+            stated = Image.open(io.BytesIO(raw), formats=("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")).size
+        except Image.DecompressionBombError:
+            stated = (limits.IMAGE_PIXELS + 1, 1)
+    if stated:
+        _check_pixels(*stated)
+    if not stated or (image := decode(raw, cv2.IMREAD_COLOR)) is None:
+        raise Unusable(_CORRUPT)
+    return image.shape[1], image.shape[0]

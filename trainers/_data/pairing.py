@@ -1,0 +1,50 @@
+"""Finds the label file of each image."""
+
+import re
+
+from trainers._paths import Folder, Locator, parent, split_path
+
+_IMAGE_FOLDERS = ("images", "jpegimages")
+_LABEL_FOLDERS = ("labels", "annotations")
+# The paths that AlexeyAB's Darknet maps to labels/. For all others it looks beside the image.
+_MAPPED_BY_DARKNET = re.compile(r"/JPEGImages/|/images/(train|val)201[47]/")
+_SWAPPED_BY_DARKNET = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".tiff")
+
+
+def darknets_label_file(image: str) -> str | None:
+    stem, dot, extension = image.rpartition(".")
+    if dot + extension.lower() not in _SWAPPED_BY_DARKNET or not (extension.islower() or extension.isupper()):
+        return None
+    if mapped := _MAPPED_BY_DARKNET.search(stem):
+        stem = f"{stem[: mapped.start()]}/labels/{stem[stem.index('/', mapped.start() + 1) + 1 :]}"
+    return f"{stem}.txt"
+
+
+class Pairing:
+    def __init__(self, locator: Locator, is_darknet: bool) -> None:
+        self._locator, self._is_darknet = locator, is_darknet
+        self._folders: dict[str, list[Folder]] = {}
+
+    def label_files(self, image: str) -> list[str]:
+        """The text files that fit, or else the XML files, with the one to use first."""
+        folder, name = split_path(image)
+        if folder not in self._folders:
+            self._folders[folder] = [self._locator.listed(path) for path in dict.fromkeys(self._candidates(folder))]
+        stem = name.rpartition(".")[0] or name
+        for suffix in (".txt", ".xml"):
+            if found := [path for candidate in self._folders[folder] if (path := candidate.file(stem + suffix))]:
+                if len(found) > 1 and self._is_darknet:
+                    found.sort(key=lambda path: path != darknets_label_file(image))
+                return found
+        return []
+
+    def _candidates(self, folder: str) -> list[str]:
+        parts = folder.split("/")
+        last = max((index for index, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS), default=None)
+        mirrored = []
+        if last is not None:
+            above = "/".join(parts[:last]) or "/"
+            mirrored = [self._locator.follow(above, [name, *parts[last + 1 :]]) for name in _LABEL_FOLDERS]
+        inside = [self._locator.follow(folder, [name]) for name in _LABEL_FOLDERS]
+        alongside = [self._locator.follow(parent(folder), [name, parts[-1]]) for name in _LABEL_FOLDERS]
+        return [path for path in (*mirrored, folder, *inside, *alongside) if path]

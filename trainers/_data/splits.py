@@ -1,0 +1,125 @@
+"""Reads the images and labels of one split."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from trainers import _limits as limits
+from trainers._data.annotations import Annotation
+from trainers._data.dataset import Boxes
+from trainers._data.description import Description
+from trainers._data.findings import Findings, Kind, Unusable
+from trainers._data.inspection import Picture, inspect, quiet_decoders
+from trainers._data.labels import BoxReader, Classes
+from trainers._data.listing import Listing
+from trainers._data.pairing import Pairing, darknets_label_file
+from trainers._data.voc import parse_voc
+from trainers._errors import InputError, bad_input
+from trainers._files import read_bytes
+from trainers._paths import Place
+
+_CHUNK = 200
+_MOST_THREADS = 8
+
+_WHERE = "Put its .txt or .xml beside it, or under labels/ in place of images/. For background, make an empty .txt"
+_UNLABELLED = Kind("has no label file", _WHERE, "these count as background")
+_CUT_OFF = Kind("is a JPEG that is cut off", "Copy it again", "as in Darknet, the missing part is grey")
+_UNREADABLE = Kind(f"is not a readable text file of at most {limits.LABEL_BYTES:,} bytes", "Write the labels again")
+_RIVAL = Kind("is a second label file of its image, and differs", "Remove the stale one", "these are not used")
+_RESIZED = Kind("differs in size from what its labels state", "Check a few", "their boxes are stretched to fit")
+_TURNED = Kind(
+    "has the width and height that its labels state the other way round, so they may ignore its EXIF rotation",
+    "Rotate the pixels as the labelling tool showed them, and remove the EXIF orientation",
+)
+
+
+class Sample(NamedTuple):
+    image: str
+    picture: Picture
+    boxes: Boxes
+
+
+class SplitReader:
+    def __init__(self, listing: Listing, description: Description, classes: Classes, findings: Findings) -> None:
+        self._listing, self._findings, self._faults = listing, findings, listing.image_faults
+        self._pairing = Pairing(description.locator, description.is_darknet)
+        self._boxes = BoxReader(classes, description.has_keypoints, listing.label_faults, findings)
+
+    def read(self, adjective: str) -> list[Sample]:
+        """A few bad images or labels are left out and summarised in the findings. Many are an error."""
+        samples, images = [], list(self._listing.images)
+        with quiet_decoders():
+            pictures = list(_inspected(images))
+        for image, picture in zip(images, pictures, strict=True):
+            if isinstance(picture, Kind):
+                self._faults.add(picture, Place(image))
+            elif (values := self._labels(image, picture)) is not None:
+                samples.append(Sample(image, picture, np.array(values, np.float32).reshape(-1, 5)))
+                if picture.cut_off:
+                    self._faults.add(_CUT_OFF, Place(image))
+        self._summarise(samples, adjective)
+        return samples
+
+    def _summarise(self, samples: Sequence[Sample], adjective: str) -> None:
+        label_faults, findings = self._listing.label_faults, self._findings
+        findings.warnings += self._faults.summarise(self._listing.entries, f"{adjective}images")
+        findings.warnings += label_faults.summarise(self._boxes.labels, f"{adjective}labels")
+        if self._faults.lost or label_faults.lost:
+            findings.gaps.add("some bad images or labels were left out")
+        if 2 * (unlabelled := self._faults.counts[_UNLABELLED]) > len(samples):
+            first = next(sample.image for sample in samples if not self._pairing.label_files(sample.image))
+            raise bad_input(
+                first, None, f"has no label file ({unlabelled:,} of {len(samples):,} {adjective}images)", _WHERE
+            )
+        if not any(len(sample.boxes) for sample in samples):
+            cause = f"neither this nor any other of the {adjective}images has a box"
+            raise bad_input(next(iter(self._listing.images)), None, cause, "Check that the label files are not empty")
+
+    def _labels(self, image: str, picture: Picture) -> list[float] | None:
+        """None if they cannot be known, and the image must go."""
+        if annotation := self._listing.images[image]:
+            return self._annotated(image, picture, annotation)
+        if not (paths := self._pairing.label_files(image)):
+            self._faults.add(_UNLABELLED, Place(image))
+            return []
+        try:
+            text = self._findings.read(paths[0], limits.LABEL_BYTES)
+            annotation = parse_voc(text, paths[0]) if paths[0][-4:].lower() == ".xml" and text.strip() else None
+        except InputError:
+            self._faults.add(_UNREADABLE, Place(paths[0]))
+            return None
+        except Unusable as fault:
+            self._faults.add(fault.kind, Place(paths[0], fault.line))
+            return None
+        for rival in paths[1:]:
+            with suppress(InputError):
+                if read_bytes(rival, limits.LABEL_BYTES).split() != read_bytes(paths[0]).split():
+                    self._faults.add(_RIVAL, Place(rival))
+        if annotation:
+            return self._annotated(image, picture, annotation)
+        if paths[0] != darknets_label_file(image):
+            self._findings.gaps.add("its labels are not where Darknet looks, which is beside the images")
+        return self._boxes.of_text(text, paths[0])
+
+    def _annotated(self, image: str, picture: Picture, annotation: Annotation) -> list[float] | None:
+        self._findings.gaps.add("its labels are COCO JSON or Pascal VOC XML")
+        if annotation.size and annotation.things and annotation.size != (picture.width, picture.height):
+            turned = annotation.size == (picture.height, picture.width)
+            self._faults.add(_TURNED if turned else _RESIZED, Place(image))
+            if turned:
+                return None
+        return self._boxes.of_annotation(annotation, picture)
+
+
+def _inspected(images: Sequence[str]) -> Iterator[Picture | Kind]:
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+    chunks = (images[start : start + _CHUNK] for start in range(0, len(images), _CHUNK))
+    try:
+        yield from chain.from_iterable(pool.map(lambda chunk: list(map(inspect, chunk)), chunks))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,264 @@
+"""Finds the files that an input names, also where the path was written for another machine."""
+
+import os
+import unicodedata
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from trainers._errors import InputError, bad_input, located
+
+_QUOTES = ('""', "''", "“”", "‘’")
+# A folder is judged by this many of the files that it should hold.
+_SAMPLE = 32
+# The search below a dataset's folder, which may be a home folder, stops here.
+_DEEPEST, _MOST_ENTRIES = 4, 2_000_000
+_LONGEST_TAIL = 16
+
+
+class Place(NamedTuple):
+    """Where something is written."""
+
+    path: Path | str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}" if self.line else str(self.path)
+
+
+def absolute(path: Path | str) -> str:
+    """Without following links: labels lie beside a linked image, not beside its target."""
+    return os.path.abspath(path)  # noqa: PTH100
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder.rstrip('/')}/{name}"
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
+
+
+def plain_path(written: str) -> str:
+    """Without quotes, and with forward slashes."""
+    text = written.strip()
+    if len(text) > 1 and text[0] + text[-1] in _QUOTES:
+        text = text[1:-1]
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://"))
+    text = text.replace("\\", "/")
+    return os.path.expanduser(text) if text.startswith("~/") else text  # noqa: PTH111
+
+
+def split_path(path: str) -> tuple[str, str]:
+    folder, slash, name = path.rpartition("/")
+    return folder or slash, name
+
+
+def _folded(name: str) -> str:
+    """As Windows and macOS compare names."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+class Folder:
+    """One reading of a folder, which is far quicker than a question about each of its files."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.files: set[str] = set()
+        self.folders: set[str] = set()
+        try:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    # A broken link counts as a file, so that reading it reports it.
+                    is_folder = os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+                    (self.folders if is_folder else self.files).add(entry.name)
+        except (OSError, ValueError):
+            pass
+
+    @cached_property
+    def _spellings(self) -> dict[str, str | None]:
+        spellings: dict[str, str | None] = {}
+        for name in (*self.files, *self.folders):
+            spellings[_folded(name)] = None if _folded(name) in spellings else name
+        return spellings
+
+    def entry(self, name: str) -> str | None:
+        """`name` as it is spelled here: itself, or else the only one that differs from it in case alone."""
+        return name if name in self.files or name in self.folders else self._spellings.get(_folded(name))
+
+    def file(self, name: str) -> str | None:
+        return join(self.path, found) if (found := self.entry(name)) in self.files and found else None
+
+    def folder(self, name: str) -> str | None:
+        return join(self.path, found) if (found := self.entry(name)) in self.folders and found else None
+
+
+class Locator:
+    """For the paths in one sweep file or dataset, which lies in the folder `home`."""
+
+    def __init__(self, home: Path | str, warnings: list[str], *, unranked: bool = False) -> None:
+        """`unranked`: no rule says which root is meant, so a path that exists under two is reported."""
+        self.home, self._warnings, self._unranked = absolute(home), warnings, unranked
+        self.relocated = False
+        self._folders: dict[str, Folder] = {}
+        self._claimed: set[str] = set()
+
+    def listed(self, path: str) -> Folder:
+        if path not in self._folders:
+            self._folders[path] = Folder(path)
+        return self._folders[path]
+
+    def find(self, written: str, roots: Sequence[str], place: Place) -> str | None:
+        """A file or a folder. A relative path starts at the first of `roots` where it exists."""
+        path = plain_path(written)
+        if not path:
+            return None
+        there = _distinct(filter(os.path.exists, (absolute(Path(root, path)) for root in roots)))
+        if there:
+            # Roboflow writes ../train for a folder that lies beside the file.
+            inside = absolute(Path(self.home, path.removeprefix("../")))
+            rivals = [inside] if path.startswith("../") and os.path.exists(inside) else []  # noqa: PTH110
+            self._doubt(written, _distinct([*(there if self._unranked else there[:1]), *rivals]), place)
+            return there[0]
+        for candidates in self._tails(path, roots):
+            if candidates := _distinct(candidates):
+                found = _only(written, candidates, place)
+                self.report_moves([(written, found, place)])
+                return found
+        return None
+
+    def require(self, written: str, roots: Sequence[str], place: Place) -> str:
+        if found := self.find(written, roots, place):
+            return found
+        raise self.missing(written, roots, place)
+
+    @staticmethod
+    def missing(written: str, roots: Sequence[str], place: Place) -> InputError:
+        remedy = f"Make it absolute, or relative to one of: {', '.join(dict.fromkeys(roots))}"
+        remedy = "Correct the path" if written.startswith("/") else remedy
+        return bad_input(*place, f"'{written[:200]}' does not exist", remedy)
+
+    def find_files(self, rows: Sequence[tuple[str, Place]], roots: Sequence[str]) -> list[str | None]:
+        """Files that are written in one folder are looked for in one folder, so a missing one is never made up for."""
+        parts = [split_path(plain_path(written)) for written, _ in rows]
+        groups: dict[str, list[int]] = defaultdict(list)
+        for index, (folder, _) in enumerate(parts):
+            groups[folder].append(index)
+        names = {folder: [parts[index][1] for index in indexes] for folder, indexes in groups.items()}
+        places = {folder: rows[indexes[0]][1] for folder, indexes in groups.items()}
+        homes = {folder: self._as_written(folder, names[folder], roots, places[folder]) for folder in groups}
+        self._claimed.update(filter(None, homes.values()))
+        moves = []
+        for folder in [folder for folder, home in homes.items() if not home]:
+            homes[folder] = self._elsewhere(folder, names[folder], roots, places[folder])
+            if home := homes[folder]:
+                moves.append((folder or ".", home, places[folder]))
+        self.report_moves(moves)
+        found = [self.listed(home).file(name) if (home := homes[folder]) else None for folder, name in parts]
+        respelled = (
+            (rows[index][0], path, rows[index][1])
+            for index, path in enumerate(found)
+            if path and not path.endswith(parts[index][1])
+        )
+        self.report_moves(list(respelled))
+        return found
+
+    def report_moves(self, moves: Sequence[tuple[str, str, Place]]) -> None:
+        if moves:
+            written, found, place = moves[0]
+            others = f", and likewise for {len(moves) - 1:,} more" if len(moves) > 1 else ""
+            self._warnings.append(located(*place, f"'{written[:200]}' was relocated to {found}{others}"))
+            self.relocated = True
+
+    def _as_written(self, folder: str, names: Sequence[str], roots: Sequence[str], place: Place) -> str | None:
+        candidates = dict.fromkeys(absolute(os.path.join(root, folder)) for root in roots)  # noqa: PTH118
+        fitting = _distinct(path for path in candidates if any(map(self.listed(path).file, names)))
+        if self._unranked:
+            self._doubt(join(folder, names[0]) if folder else names[0], fitting, place)
+        return fitting[0] if fitting else None
+
+    def _elsewhere(self, folder: str, names: Sequence[str], roots: Sequence[str], place: Place) -> str | None:
+        written = join(folder, names[0]) if folder else names[0]
+        for candidates in self._tails(folder, roots):
+            if best := self._fullest(_distinct(candidates), names):
+                return _only(written, best, place)
+        holders = {path for name in _sampled(names) for path in self._holders.get(_folded(name), ())}
+        last = _folded(split_path(folder)[1])
+        namesakes = {path for path in holders if _folded(split_path(path)[1]) == last}
+        # A folder that other rows name as it is does not stand in for one that is gone.
+        best = self._fullest(_distinct(sorted(namesakes or holders - self._claimed)), names)
+        return _only(written, best, place) if best else None
+
+    def _fullest(self, folders: Sequence[str], names: Sequence[str]) -> list[str]:
+        counts = [sum(bool(self.listed(path).file(name)) for name in _sampled(names)) for path in folders]
+        most = max(counts, default=0)
+        return [path for path, count in zip(folders, counts, strict=True) if count == most > 0]
+
+    def _tails(self, path: str, roots: Sequence[str]) -> Iterator[list[str]]:
+        """What exists of ever shorter ends of `path`, in any case."""
+        parts = [part for part in path.split("/") if part not in ("", ".", "..")][-_LONGEST_TAIL:]
+        for first in range(len(parts)):
+            # The folder above counts only for an end that leads back into this one.
+            bases = [*roots, *([parent(self.home)] if parts[first] == split_path(self.home)[1] else [])]
+            yield [found for base in bases if (found := self.follow(base, parts[first:]))]
+
+    def follow(self, path: str, parts: Sequence[str]) -> str | None:
+        for part in parts:
+            if not (name := self.listed(path).entry(part)):
+                return None
+            path = join(path, name)
+        return path
+
+    @cached_property
+    def _holders(self) -> dict[str, list[str]]:
+        """For each file name, the folders below `home` that hold it."""
+        holders: dict[str, list[str]] = defaultdict(list)
+        entries = 0
+        for folder in self.walk(self.home, _DEEPEST):
+            for name in folder.files:
+                holders[_folded(name)].append(folder.path)
+            if (entries := entries + len(folder.files) + 50 * len(folder.folders)) > _MOST_ENTRIES:
+                break
+        return holders
+
+    def walk(self, top: str, deepest: int = 100) -> Iterator[Folder]:
+        """Each folder once, whatever links lead to it, and none that is hidden."""
+        waiting, seen = deque([(top, 0)]), set()
+        while waiting:
+            path, depth = waiting.popleft()
+            if (real := os.path.realpath(path)) not in seen:
+                seen.add(real)
+                yield (folder := self.listed(path))
+                names = sorted(folder.folders - {"__MACOSX"}) if depth < deepest else []
+                waiting.extend((join(path, name), depth + 1) for name in names if not name.startswith("."))
+
+    def _doubt(self, written: str, candidates: Sequence[str], place: Place) -> None:
+        if len(candidates) > 1:
+            text = f"'{written[:200]}' fits both {candidates[0]}, which is used, and {candidates[1]}. Make it absolute"
+            self._warnings.append(located(*place, text))
+
+
+def _sampled(names: Sequence[str]) -> Sequence[str]:
+    return names[:: -(-len(names) // _SAMPLE)]
+
+
+def _distinct(paths: Iterable[str]) -> list[str]:
+    """The first path to each thing."""
+    listed = list(paths)
+    if len(listed) < 2:
+        return listed
+    firsts: dict[str, str] = {}
+    for path in listed:
+        firsts.setdefault(os.path.realpath(path), path)
+    return list(firsts.values())
+
+
+def _only(written: str, candidates: Sequence[str], place: Place) -> str:
+    if len(candidates) > 1:
+        cause = f"'{written[:200]}' does not exist, and both {candidates[0]} and {candidates[1]} would fit"
+        raise bad_input(*place, cause, "Write the path of the one that you mean")
+    return candidates[0]
