@@ -32,6 +32,10 @@ def _not_a_truth_value(value: Any) -> Any:
     return value
 
 
+def _lowered(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
@@ -54,6 +58,7 @@ _Count = Annotated[int, Field(ge=1, lt=2**53), BeforeValidator(_not_a_truth_valu
 _Counts = Annotated[tuple[_Count, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
 _Indexes = Annotated[tuple[_Whole, ...], BeforeValidator(_as_list), AfterValidator(_sorted_set)]
 _Seconds = Annotated[float, BeforeValidator(_as_seconds)]
+_ANY_CASE = BeforeValidator(_lowered)
 _Text = Annotated[str, Field(min_length=1)]
 
 
@@ -79,7 +84,7 @@ class _UnknownKey(ValueError):
 
 class RecipeUse(_Keys):
     gpus: _Count = 1
-    fork: Fork = "alexeyab"
+    fork: Annotated[Fork, _ANY_CASE] = "alexeyab"
 
 
 class Range(_Keys):
@@ -101,7 +106,7 @@ class Search(_Keys):
 
 
 class Goal(_Keys):
-    optimize: Objective = "time"
+    optimize: Annotated[Objective, _ANY_CASE] = "time"
     max_map_drop: Annotated[_Number, Field(ge=0, le=1)] = 0.01
     price_per_gpu_hour: Annotated[_Number, Field(gt=0)] | None = None
 
@@ -133,7 +138,7 @@ class Sweep(_Keys):
     cfg: _Text
     data: _Text
     weights: _Text | None = None
-    trainer: Literal["native"] = "native"
+    trainer: Annotated[Literal["native"], _ANY_CASE] = "native"
     recipe: RecipeUse = RecipeUse()
     search: Search = Search()
     goal: Goal = Goal()
@@ -144,7 +149,7 @@ class Sweep(_Keys):
     cpus_per_gpu: _Count | None = None
     max_concurrent: _Count | None = None
     storage: _Text | None = None
-    precision: Precision = "auto"
+    precision: Annotated[Precision, _ANY_CASE] = "auto"
     tracking_uri: _Text | None = None
 
 

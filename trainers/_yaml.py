@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ else:
     _SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 _QUOTED = re.compile(r'"[^"\r\n]*"')
+_FENCE = re.compile(r"^```[a-z]* *$", re.MULTILINE)
+_TAB_WIDTHS = (2, 4, 8)
 _INDENT = re.compile(r"^[ \t]+(?=[^\s#])", re.MULTILINE)
 # What a program that writes YAML or JSON puts after a backslash. With anything else, the text is a Windows path.
 _ESCAPE = re.compile(r"""\\([\\"/ ]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
@@ -59,10 +62,13 @@ class _Loader(_SafeLoader):
     def construct_number(self, node: yaml.ScalarNode) -> float | str:
         return node.value if ":" in node.value else self.construct_yaml_float(node)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return node.value
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
 def read_yaml(path: Path, warnings: list[str] | None = None) -> YamlFile:
@@ -91,18 +97,30 @@ def read_yaml(path: Path, warnings: list[str] | None = None) -> YamlFile:
 
 
 def _as_meant(text: str, path: Path) -> str:
-    """Allows tabs, no-break spaces and double-quoted Windows paths, which YAML refuses or garbles."""
-    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
-    indents = list(_INDENT.finditer(text))
-    if len({character for indent in indents for character in indent[0]}) > 1:
-        line = text.count("\n", 0, next(indent for indent in indents if "\t" in indent[0]).start()) + 1
-        cause = "is indented with a tab, and spaces indent too, so the nesting depends on a tab's width"
-        raise bad_input(path, line, cause, "Indent with spaces alone")
+    """Allows tabs, no-break spaces, a code fence and double-quoted Windows paths, which YAML refuses or garbles."""
 
     def literal(quoted: re.Match[str]) -> str:
         return quoted[0].replace("\\", "\\\\") if "\\" in _ESCAPE.sub("", quoted[0]) else quoted[0]
 
-    return _QUOTED.sub(literal, text.replace("\t", " "))
+    text = _QUOTED.sub(literal, _FENCE.sub("", re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")))
+    indents = list(_INDENT.finditer(text))
+    if len({character for indent in indents for character in indent[0]}) < 2:
+        return text.replace("\t", " ")
+    readings = {}
+    for width in _TAB_WIDTHS:
+        spaced = _without_tabs(text, width)
+        with suppress(yaml.YAMLError):
+            _check_size(spaced, path)
+            readings[repr(list(yaml.parse(spaced, _Loader)))] = spaced
+    if len(readings) != 1:
+        line = text.count("\n", 0, next(indent for indent in indents if "\t" in indent[0]).start()) + 1
+        cause = "is indented with a tab, and spaces indent too, so the nesting depends on a tab's width"
+        raise bad_input(path, line, cause, "Indent with spaces alone")
+    return readings.popitem()[1]
+
+
+def _without_tabs(text: str, width: int) -> str:
+    return _INDENT.sub(lambda indent: indent[0].expandtabs(width), text).replace("\t", " ")
 
 
 def _check_size(text: str, path: Path) -> None:
@@ -111,7 +129,7 @@ def _check_size(text: str, path: Path) -> None:
     sizes: dict[str, int] = {}
     unclosed: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _Loader):
-        line = event.start_mark.line + 1
+        line = event.start_mark.line + 1 if event.start_mark else None
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, count))
         elif isinstance(event, yaml.CollectionEndEvent):

@@ -98,6 +98,7 @@ def test_what_is_left_out_is_reported(tmp_path, text, warning):
         ("trainer: darknet", 3, "should be 'native'"),
         ("cfg: other.cfg", 3, "already set on line 1"),
         ("seed: 0\n\tname: a", 4, "not valid YAML"),
+        ("search:\n  lr_factor:\n\tgpus: 1", 5, "depends on a tab's width"),
     ],
 )
 def test_a_fault_is_named_with_its_line(tmp_path, text, line, message):
@@ -105,6 +106,11 @@ def test_a_fault_is_named_with_its_line(tmp_path, text, line, message):
         plan_of(tmp_path, text, gpus=0, cpus=2)
     assert str(error.value).startswith(f"{tmp_path / 'sweep.yaml'}:{line}: ")
     assert message in str(error.value)
+
+
+def test_a_sweep_may_be_pasted_with_its_fence_a_stray_tab_and_capitals(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("```yaml\ncfg: a\ndata: b\nrecipe:\n\tgpus: 2\n  fork: Hank\n```\n")
+    assert read_sweep(path)[0].recipe.model_dump() == {"gpus": 2, "fork": "hank"}
 
 
 @pytest.fixture(scope="module")

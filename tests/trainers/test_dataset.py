@@ -154,6 +154,14 @@ def test_voc_without_a_names_file_sorts_its_classes(tmp_path):
     np.testing.assert_allclose(dataset.val.boxes_of(0), [[1, *BOXES[0][1:]], [0, *BOXES[1][1:]]])
 
 
+def test_an_accent_may_be_stored_as_macos_stores_it(tmp_path):
+    for path in datasets.write_voc(tmp_path).glob("Annotations/*"):
+        write(path, path.read_text().replace(">no<", ">e\u0301<"))
+    write(tmp_path / "classes.txt", "\xe9\n007")
+    dataset = read_dataset(tmp_path)
+    assert (len(dataset.val.boxes), dataset.warnings) == (6, ())
+
+
 def test_xml_may_take_the_place_of_text_labels(root):
     for label in list(root.glob("labels/*/*")):
         write(root / "images" / label.parent.name / f"{label.stem}.xml", datasets.voc())

@@ -1,5 +1,6 @@
 """Labels as COCO and Pascal VOC have them: named classes, and edges in pixels."""
 
+import unicodedata
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,5 +41,5 @@ def stated_size(width: object, height: object) -> tuple[float, float] | None:
 
 
 def class_key(name: str) -> str:
-    """White space in a name depends on how the file was laid out."""
-    return " ".join(name.split())
+    """White space in a name depends on how the file was laid out, and the form of an accent on the system."""
+    return unicodedata.normalize("NFC", " ".join(name.split()))

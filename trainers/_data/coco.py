@@ -60,9 +60,10 @@ def _parse(path: str, warnings: list[str]) -> Any:
     try:
         return json.loads(text, object_hook=_slimmed)
     except (ValueError, RecursionError) as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}" if hasattr(error, "colno") else error
+        located = isinstance(error, json.JSONDecodeError) and error
+        cause = f"{located.msg.removesuffix(' at')} at column {located.colno}" if located else error
         remedy = "Export it again: it may be cut off, or edited by hand"
-        raise bad_input(path, getattr(error, "lineno", None), f"is not valid JSON: {cause}", remedy) from error
+        raise bad_input(path, located.lineno if located else None, f"is not valid JSON: {cause}", remedy) from error
 
 
 def _slimmed(entry: dict[str, Any]) -> dict[str, Any]:

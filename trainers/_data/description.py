@@ -131,7 +131,7 @@ def _of_yaml(file: YamlFile, findings: Findings) -> Description:
 
     def located(key: str) -> list[str]:
         node = file.node(key)
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        items: list[yaml.Node] = node.value if isinstance(node, yaml.SequenceNode) else [node] if node else []
         if not items or not all(map(spelled, items)):
             remedy = "Name a folder of images, a list file, a COCO file, or several of those"
             raise file.error([key], f"'{key}' is missing or is not a path", remedy)
