@@ -42,7 +42,7 @@ def started(hardware: Hardware) -> Iterator[None]:
     import ray
 
     [node] = hardware.nodes
-    try:
+    with _connection():
         # Without a dashboard, Ray's API server is left with usage statistics as its only job. It asks the
         # cloud providers' metadata addresses even when those are off, and no setting keeps it from starting.
         with mock.patch("ray._private.node.Node.start_api_server"), chdir(_CODE):
@@ -56,8 +56,6 @@ def started(hardware: Hardware) -> Iterator[None]:
                 logging_level=logging.ERROR,
             )
         yield
-    finally:
-        ray.shutdown()
 
 
 @contextmanager
@@ -67,7 +65,7 @@ def joined(address: str) -> Iterator[None]:
     _switch_off_telemetry()
     import ray
 
-    try:
+    with _connection():
         # From an empty folder, so that the code that we send comes before any other on the workers' path.
         with tempfile.TemporaryDirectory(prefix="yolosweep-") as empty, chdir(empty):
             try:
@@ -76,8 +74,18 @@ def joined(address: str) -> Iterator[None]:
                 cause = f"cannot join this Ray cluster: {' '.join(str(error).split()).rstrip('.')}"
                 raise bad_input(address, None, cause, "Check it with `ray status`") from error
         yield
-    finally:
-        ray.shutdown()
+
+
+@contextmanager
+def _connection() -> Iterator[None]:
+    """Ray prints a paragraph on each dead worker, whatever its log level. We say what that means for the trial."""
+    import ray
+
+    with mock.patch("ray._private.worker.print_to_stdstream"):
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _our_code() -> dict[str, list[str]]:

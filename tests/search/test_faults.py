@@ -65,7 +65,7 @@ def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(t
 def test_dead_and_frozen_actors_cost_a_trial_nothing_but_time(tmp_path, demo):
     write_demo_sweep(tmp_path, trials=1, gpus=[1], more="recovery: {checkpoint_interval: 1s, stall_timeout: 8s}")
     with started(RUN, tmp_path) as command:
-        faults = [("Rank", psutil.Process.kill), ("_Inner", psutil.Process.kill), ("Rank", psutil.Process.suspend)]
+        faults = [("Rank", psutil.Process.kill), ("Leader", psutil.Process.kill), ("Rank", psutil.Process.suspend)]
         for restarts, (actor, harm) in enumerate(faults):
             before = wait_for(lambda n=restarts: [t for t in recorded(tmp_path / "out") if t.restarts == n])[0]
             wait_for(lambda t=before: checkpointed(tmp_path / "out", "t000") > t.images_seen)
@@ -76,6 +76,7 @@ def test_dead_and_frozen_actors_cost_a_trial_nothing_but_time(tmp_path, demo):
     assert (outcomes(result), result["trials"][0]["restarts"]) == ([("baseline", "finished")], 3)
     assert "t000 will be tried again: a rank was silent for 8 s" in output
     assert " goes on from 0 images" not in output
+    assert "raylet" not in output
     assert weights_of(tmp_path / "out", "t000") == weights_of(demo.folder, "t000")
     assert run_statuses(result) == ["FINISHED", "FINISHED"]
 
