@@ -9,6 +9,9 @@ from search._mlflow.ui import serve
 from trainers._errors import bad_input
 from trainers._files import read_text
 
+# Without the query, MLflow opens its pages for language models, which show no runs.
+_RUNS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning"
+
 
 def main(folder: Path | None, port: int) -> None:
     store, page = Store.named(None), ""
@@ -16,7 +19,7 @@ def main(folder: Path | None, port: int) -> None:
         result = folder / "result.json"
         try:
             mlflow = json.loads(read_text(result))["mlflow"]
-            uri, page = mlflow["tracking_uri"], f"/#/experiments/{mlflow['experiment_id']}"
+            uri, page = mlflow["tracking_uri"], _RUNS_PAGE.format(mlflow["experiment_id"])
         except (ValueError, KeyError, TypeError) as error:
             raise bad_input(result, None, "is not the result of a sweep", "Give a sweep's folder") from error
         # The result holds no password, but MLFLOW_TRACKING_URI may.

@@ -18,6 +18,7 @@ from search._trial import Trial
 from trainers._errors import bad_input
 
 _RUN_STATUS = {"running": "RUNNING", "finished": "FINISHED", "pruned": "FINISHED", "interrupted": "KILLED"}
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def open_experiment(store: Store, name: str) -> tuple[MlflowClient, str]:
@@ -29,7 +30,7 @@ def open_experiment(store: Store, name: str) -> tuple[MlflowClient, str]:
         client = MlflowClient(store.uri)
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
-            return client, client.create_experiment(name, store.artifacts)
+            return client, client.create_experiment(name, store.artifacts, _EXPERIMENT_TAGS)
     except Exception as error:  # Each kind of store has errors of its own.
         cause = f"the MLflow store cannot be opened: {store.without_secrets(error)}"
         raise bad_input(store.public_uri, None, cause, remedy) from None

@@ -1,5 +1,6 @@
 """Headless Chromium that reaches nothing but this machine."""
 
+import re
 import shutil
 import socket
 import urllib.request
@@ -77,11 +78,11 @@ def open_report(tab, folder):
 
 @contextmanager
 def mlflow_ui(folder, work):
-    """Runs `yolosweep ui` on the sweep in `folder`, and yields its address."""
+    """Runs `yolosweep ui` on the sweep in `folder`, and yields the link that it prints."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = f"http://127.0.0.1:{port}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with started(yolosweep("ui", folder, "--port", port), work):
+    with started(yolosweep("ui", folder, "--port", port), work) as command:
         wait_for(lambda: opener.open(f"{address}/health", timeout=30).read())
-        yield address
+        yield re.search(r"Open (\S+)", command.output)[1]

@@ -9,8 +9,10 @@ import pytest
 from search._conductor import Conductor
 from search._record import Record
 from search._results import Results
+from tests.search.browser import chromium
 from tests.search.builders import facts_of, plan_of
 from tests.search.commands import result_of, started
+from tests.search.markup import odd_sweep
 from tests.support import ROOT
 
 
@@ -48,3 +50,14 @@ def demo(tmp_path_factory, demo_data):
     result = result_of(folder)
     trials = {trial["id"]: trial for trial in result["trials"]}
     return SimpleNamespace(**locals(), best=trials[result["best"]])
+
+
+@pytest.fixture(scope="session")
+def odd(tmp_path_factory, demo, demo_data):
+    return odd_sweep(tmp_path_factory.mktemp("odd"), (demo.folder / "best.weights").read_bytes(), demo_data)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
