@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_OUR_IMPORT = re.compile(r"^( *from )((?:trainers|search)[\w.]*)(?= import )", re.MULTILINE)
+_OUR_IMPORT = re.compile(r"^( *from )((?:trainers|search)[\w.]*)(?= import (\w*))", re.MULTILINE)
 
 
 def bundle(module: str, folder: Path) -> tuple[Path, str]:
@@ -31,7 +31,8 @@ def _sources(module: str) -> dict[str, str]:
     while waiting:
         if (name := waiting.pop()) not in sources:
             sources[name] = _file_of(name, _ROOT).read_text(encoding="utf-8")
-            waiting += [imported for _, imported in _OUR_IMPORT.findall(sources[name])]
+            for _, origin, first in _OUR_IMPORT.findall(sources[name]):
+                waiting.append(origin if _file_of(origin, _ROOT).exists() else f"{origin}.{first}")
     return sources
 
 
