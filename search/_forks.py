@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from search._sweep_file import Fork
+from trainers._darknet.audit import unknown_keys
 from trainers._darknet.cfg import Cfg, Section
 from trainers._files import split_lines
 
@@ -38,6 +39,16 @@ def repairs(cfg: Cfg, fork: Fork) -> Iterator[Repair]:
             yield Repair(number, (f"# {line}",), f"commented out, since {FORK_NAMES[fork]} stops at {refused}")
         elif repair := _respelled(section, number, line, fork):
             yield repair
+
+
+def fatal_keys(cfg: Cfg, fork: Fork) -> list[str]:
+    """As a caveat, or none. Call after all readers. Such a key may be a misspelling, so it is not repaired."""
+    repaired = {repair.line for repair in repairs(cfg, fork) if repair.lines[-1].startswith("#")}
+    keys = dict.fromkeys(key for section, key in unknown_keys(cfg) if section.line_of(key) not in repaired)
+    if fork != "hank" or not keys:
+        return []
+    listed = ", ".join(list(keys)[:5])
+    return [f"{FORK_NAMES[fork]} stops at a key that it has no use for. Correct or remove: {listed}."]
 
 
 def _refused_by_hank(section: Section, number: int, line: str) -> str | None:

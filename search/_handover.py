@@ -8,6 +8,7 @@ from search._forks import FORK_NAMES
 from search._sweep_file import Fork
 from trainers._contract import Layout
 from trainers._darknet.recipe import Recipe
+from trainers._data.pairing import GAP_OF_FORK
 
 # Darknet averages its GPUs' weights whenever the counter, which gains one per GPU and update, is a multiple of this.
 _SYNC_COUNTS = 4
@@ -31,7 +32,7 @@ def darknet_caveats(
 ) -> list[str]:
     """Whole sentences. `recipe` is that of the cfg before scaling, `gaps` the dataset's and `weights` the command's."""
     caveats = []
-    if gaps:
+    if gaps := [gap for gap in gaps if gap != GAP_OF_FORK["hank" if fork == "alexeyab" else "alexeyab"]]:
         caveats.append(f"Darknet would not read the dataset as the trials did: {'; '.join(gaps)}.")
     if weights and not _takes(weights, fork):
         caveats.append(

@@ -6,6 +6,7 @@ from pathlib import Path
 from textwrap import indent
 
 from search._folder import weights_path
+from search._forks import fatal_keys
 from search._handover import darknet_caveats, darknet_command
 from search._hardware import count_ranks
 from search._plan import Plan
@@ -85,6 +86,7 @@ class Results:
             )
             weights = None
         command = darknet_command(os.path.normpath(inputs.data_path), cfg, weights, layout.gpus, fork, sweep.devices)
+        departures += fatal_keys(inputs.cfg, fork)
         gaps = project.dataset.darknet_gaps
         return command, departures + darknet_caveats(project.recipe, layout, fork, gaps=gaps, weights=weights)
 

@@ -56,10 +56,16 @@ def read_bytes(path: Path | str, limit: int | None = None) -> bytes:
 def read_text(path: Path, limit: int | None = None, warnings: list[str] | None = None) -> str:
     """Line ends stay as they are. If the encoding had to be guessed, that is added to `warnings`."""
     text, encoding = decoded(read_bytes(path, limit), path)
-    if encoding == _GUESSED and warnings is not None:
-        line = len(split_lines(re.split(r"[^\0-\x7f]", text, maxsplit=1)[0] + "."))
-        warnings.append(located(path, line, f"is not UTF-8, and was read as {_GUESSED}. Save it as UTF-8"))
+    if warnings is not None and (warning := guess_warning(text, encoding, path)):
+        warnings.append(warning)
     return text
+
+
+def guess_warning(text: str, encoding: str, path: Path | str) -> str | None:
+    if encoding != _GUESSED:
+        return None
+    line = len(split_lines(re.split(r"[^\0-\x7f]", text, maxsplit=1)[0] + "."))
+    return located(path, line, f"is not UTF-8, and was read as {_GUESSED}. Save it as UTF-8")
 
 
 def decoded(raw: bytes, path: Path | str) -> tuple[str, str]:

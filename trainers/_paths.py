@@ -58,7 +58,7 @@ def split_path(path: str) -> tuple[str, str]:
     return folder or slash, name
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """As Windows and macOS compare names."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
@@ -83,12 +83,12 @@ class Folder:
     def _spellings(self) -> dict[str, str | None]:
         spellings: dict[str, str | None] = {}
         for name in (*self.files, *self.folders):
-            spellings[_folded(name)] = None if _folded(name) in spellings else name
+            spellings[folded(name)] = None if folded(name) in spellings else name
         return spellings
 
     def entry(self, name: str) -> str | None:
         """`name` as it is spelled here: itself, or else the only one that differs from it in case alone."""
-        return name if name in self.files or name in self.folders else self._spellings.get(_folded(name))
+        return name if name in self.files or name in self.folders else self._spellings.get(folded(name))
 
     def file(self, name: str) -> str | None:
         return join(self.path, found) if (found := self.entry(name)) in self.files and found else None
@@ -103,7 +103,8 @@ class Locator:
     def __init__(self, home: Path | str, warnings: list[str], *, unranked: bool = False) -> None:
         """`unranked`: no rule says which root is meant, so a path that exists under two is reported."""
         self.home, self._warnings, self._unranked = absolute(home), warnings, unranked
-        self.relocated = False
+        self.moves: list[tuple[str, str, Place]] = []
+        """What was relocated, to where, and where it is written."""
         self._folders: dict[str, Folder] = {}
         self._claimed: set[str] = set()
 
@@ -172,7 +173,7 @@ class Locator:
             written, found, place = moves[0]
             others = f", and likewise for {len(moves) - 1:,} more" if len(moves) > 1 else ""
             self._warnings.append(located(*place, f"'{written[:200]}' was relocated to {found}{others}"))
-            self.relocated = True
+            self.moves += moves
 
     def _as_written(self, folder: str, names: Sequence[str], roots: Sequence[str], place: Place) -> str | None:
         candidates = dict.fromkeys(absolute(os.path.join(root, folder)) for root in roots)  # noqa: PTH118
@@ -186,9 +187,9 @@ class Locator:
         for candidates in self._tails(folder, roots):
             if best := self._fullest(_distinct(candidates), names):
                 return _only(written, best, place)
-        holders = {path for name in _sampled(names) for path in self._holders.get(_folded(name), ())}
-        last = _folded(split_path(folder)[1])
-        namesakes = {path for path in holders if _folded(split_path(path)[1]) == last}
+        holders = {path for name in _sampled(names) for path in self._holders.get(folded(name), ())}
+        last = folded(split_path(folder)[1])
+        namesakes = {path for path in holders if folded(split_path(path)[1]) == last}
         # A folder that other rows name as it is does not stand in for one that is gone.
         best = self._fullest(_distinct(sorted(namesakes or holders - self._claimed)), names)
         return _only(written, best, place) if best else None
@@ -220,7 +221,7 @@ class Locator:
         entries = 0
         for folder in self.walk(self.home, _DEEPEST):
             for name in folder.files:
-                holders[_folded(name)].append(folder.path)
+                holders[folded(name)].append(folder.path)
             if (entries := entries + len(folder.files) + 50 * len(folder.folders)) > _MOST_ENTRIES:
                 break
         return holders

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from search._forks import FORK_NAMES, repairs
+from search._forks import FORK_NAMES, fatal_keys, repairs
 from search._handover import darknet_caveats, darknet_command
 from search._hardware import count_ranks
 from search._output import write_output
@@ -11,8 +11,9 @@ from search._scaling import Baseline, Setting, scaled_cfg, scaled_for, scaling_n
 from search._sweep_file import Fork
 from search._terminal import say, warn
 from trainers._contract import Layout
-from trainers._darknet.architecture import read_architecture
-from trainers._darknet.cfg import Cfg, read_cfg
+from trainers._darknet.architecture import HeadMismatch, read_architecture
+from trainers._darknet.audit import warn_of_keys
+from trainers._darknet.cfg import Cfg, NotANumber, read_cfg
 from trainers._darknet.recipe import Recipe, read_recipe
 from trainers._errors import InputError, bad_input, located
 
@@ -27,6 +28,7 @@ def main(cfg: Path, gpus: int, from_gpus: int, fork: Fork, out: Path) -> None:
     if all(layer.kind != "yolo" for layer in parsed.layers):
         raise bad_input(cfg, None, "has no [yolo] layer", "Give the cfg of a YOLOv3 or later detector")
     recipe = read_recipe(parsed)
+    audited = _audit(parsed)
     baseline = Baseline.of(recipe, from_gpus, fork)
     layout = Layout(gpus, recipe.batch * gpus, recipe.subdivisions)
     rate = baseline.scaled_rate(layout.global_batch, 1)
@@ -42,17 +44,26 @@ def main(cfg: Path, gpus: int, from_gpus: int, fork: Fork, out: Path) -> None:
         say(line)
     say("\nTrain with your own .data file. To start from weights, name them after the cfg and add -clear.")
     say(f"  {darknet_command('obj.data', str(out), None, gpus, fork)}\n")
-    for caveat in darknet_caveats(recipe, layout, fork):
+    for caveat in [*(fatal_keys(parsed, fork) if audited else ()), *darknet_caveats(recipe, layout, fork)]:
         say(caveat)
     say("Nothing was trained, and the linear rule can diverge or lose mAP. `yolosweep run` measures it.")
 
 
-def _doubts(cfg: Cfg, from_gpus: int, fork: Fork, out: Path) -> list[str]:
-    doubts = []
+def _audit(cfg: Cfg) -> bool:
+    """Says whether all layers could be read. The arithmetic needs none, and Darknet knows more kinds than we do."""
     try:
         read_architecture(cfg)
-    except InputError as error:  # The arithmetic needs no layers, and Darknet knows more kinds than we do.
-        doubts.append(f"{error} The layers were copied as they are.")
+    except (HeadMismatch, NotANumber):
+        raise
+    except InputError as error:
+        cfg.warnings.append(f"{error} The layers were copied as they are, and no key's spelling was checked.")
+        return False
+    warn_of_keys(cfg, unknown_only=True)
+    return True
+
+
+def _doubts(cfg: Cfg, from_gpus: int, fork: Fork, out: Path) -> list[str]:
+    doubts = []
     if cfg.net.flag("adam"):
         cfg.net.warn("adam", "the linear rule is for SGD; Adam's rate should grow with the square root of the batch")
     if (earlier := scaled_for(cfg)) and earlier != (from_gpus, fork):
@@ -66,13 +77,13 @@ def _doubts(cfg: Cfg, from_gpus: int, fork: Fork, out: Path) -> list[str]:
 def _explanation(cfg: Cfg, recipe: Recipe, layout: Layout, rate: float, fork: Fork) -> Iterator[str]:
     """Each changed line, and then the keys that people expect to change."""
     changed, kept = [(repair.line, repair.reason) for repair in repairs(cfg, fork)], []
+    changed += [(line, "its comment now starts with #") for line in cfg.other_comments]
     for setting in settings(cfg, recipe, layout, rate, fork):
         reason = _reason(setting, layout, fork)
         if setting.after != setting.before:
             section = cfg.net if setting.layer is None else cfg.layers[setting.layer]
-            changed.append(
-                (section.line_of(setting.key), f"{setting.key} {setting.before} -> {setting.after}: {reason}")
-            )
+            before = setting.before if setting.key in section.entries else f"(not set, so {setting.before})"
+            changed.append((section.line_of(setting.key), f"{setting.key} {before} -> {setting.after}: {reason}"))
         elif setting.key in ("batch", "learning_rate", "max_batches"):
             kept.append(f"  {setting.key}={setting.after}: {reason}")
     yield f"Changed, by line of {cfg.path}:" if changed else "No line had to change."

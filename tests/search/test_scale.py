@@ -71,6 +71,31 @@ def test_what_a_fork_would_misread_is_rewritten(fork, changes, lines):
     assert lines in scale(demo_text(**changes), "--gpus", "2", "--fork", fork)
 
 
+def test_a_misspelt_key_is_named_and_so_is_the_default_in_its_place(capsys):
+    text = demo_text(batch="16 ; per GPU").replace("learning_rate", "Learning_Rate")
+    assert "learning_rate=0.004\n" in scale(text, "--gpus", "4", "--fork", "hank")
+    shown = capsys.readouterr()
+    assert "Learning_Rate has no effect in this [net] (did you mean 'learning_rate'?)" in shown.err
+    for part in ("(not set, so 0.001) -> 0.004", "Correct or remove: Learning_Rate.", "its comment now starts with #"):
+        assert part in shown.out
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "message"),
+    [
+        ({"classes": 5}, 2, "Set filters="),
+        ({"ignore_thresh": "0,7"}, 2, "write 0.7"),
+        ({"anchors": "17,5,17,5, 25,3,25,3"}, 2, "decimal commas"),
+        ({"activation": "gelu"}, 0, "The layers were copied as they are"),
+    ],
+)
+def test_a_broken_cfg_is_refused_and_one_that_only_darknet_can_build_is_not(capsys, changes, status, message):
+    Path("net.cfg").write_text(demo_text(**changes))
+    assert main(["scale", "net.cfg", "--gpus", "2", "-o", "out.cfg"]) == status
+    assert message in capsys.readouterr().err
+    assert Path("out.cfg").exists() == (status == 0)
+
+
 _DRESS = st.sampled_from(["{}", " {}\t", "{} # a, b=1", "{}#", "{} ; note", "{}\n", "{}\n{}"])
 
 

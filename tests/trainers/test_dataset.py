@@ -13,6 +13,7 @@ from tests.trainers import datasets
 from tests.trainers.datasets import BOXES, LABELS, STEMS, assert_whole, picture, write
 from trainers._data.images import read_image
 from trainers._data.inspection import inspect
+from trainers._data.pairing import GAP_OF_FORK, darknet_gap
 from trainers._data.reading import read_dataset
 
 
@@ -81,14 +82,52 @@ def test_a_label_may_be_spelled_in_other_ways(root, text):
     assert_whole(read_dataset(root / "obj.data"))
 
 
-def test_labels_may_lie_beside_the_images(root):
+def test_labels_may_lie_beside_the_images(root, monkeypatch):
     for label in list(root.glob("labels/*/*")):
         label.rename(root / "images" / label.parent.name / label.name)
     assert_whole(dataset := read_dataset(root / "obj.data"))
-    assert dataset.darknet_gaps == ()
+    assert dataset.darknet_gaps == ("some paths do not lead to their files from this working directory",)
+    monkeypatch.chdir(root)
+    assert read_dataset(root / "obj.data").darknet_gaps == ()
 
 
-def test_what_darknet_would_read_otherwise_is_noted(root):
+@pytest.mark.parametrize(("folder", "fork"), [("labels", "hank"), ("JPEGImages", "alexeyab")])
+def test_the_forks_look_for_labels_in_different_places(folder, fork):
+    assert darknet_gap("/set/JPEGImages/a.jpg", f"/set/{folder}/a.txt") == GAP_OF_FORK[fork]
+
+
+def test_keypoints_are_dropped_if_declared_and_else_suspected(root):
+    for label in root.glob("labels/*/*"):
+        write(label, "0 .35 .35 .5 .5 .3 .3 .4 .4\n1 .625 .75 .25 .5 .6 .7 0 0")
+    assert_whole(read_dataset(write(root / "pose.yaml", (root / "data.yaml").read_text() + "kpt_shape: [2, 2]")))
+    for label in root.glob("labels/*/*"):
+        write(label, "1 .625 .75 .25 .5 .6 .7 .7 .8")
+    assert "t00.txt:1: looks like a box with keypoints (12 of 12" in read_dataset(root / "data.yaml").warnings[0]
+
+
+@pytest.mark.parametrize("layout", ["lists", "years"])
+def test_a_folder_keeps_the_validation_set_that_it_shows(root, layout):
+    for name in ("obj.data", "data.yaml"):
+        (root / name).unlink()
+    for folder in list(root.glob("[il]*s/*")):
+        folder.rename(f"{folder}{'2017' if layout == 'years' else '-set'}")
+    for split in STEMS:
+        write(root / f"{split}.txt", "\n".join(map(str, sorted(root.glob(f"images/{split}-set/*")))))
+    assert_whole(read_dataset(root))
+
+
+def test_a_coco_file_is_found_where_cvat_or_others_put_it(tmp_path):
+    for split in STEMS:
+        datasets.write_images(tmp_path / "own" / split, split)
+        write(tmp_path / "own" / split / "annotations.json", json.dumps(datasets.coco(split)))
+    assert_whole(read_dataset(tmp_path / "own"))
+    datasets.write_images(tmp_path / "cvat/images", "train")
+    write(tmp_path / "cvat/annotations/instances_default.json", json.dumps(datasets.coco("train")))
+    assert len(read_dataset(tmp_path / "cvat").train.boxes) == 22
+
+
+def test_what_darknet_would_read_otherwise_is_noted(root, monkeypatch):
+    monkeypatch.chdir(root)
     write(root / "obj.names", "no\n007\n".encode("utf-8-sig"))
     assert read_dataset(root / "obj.data").darknet_gaps == (
         "its labels are not where Darknet looks, which is beside the images",

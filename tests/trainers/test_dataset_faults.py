@@ -42,6 +42,29 @@ def test_a_few_bad_labels_are_reported_and_many_are_refused(root, label, cause):
         read_dataset(root / "obj.data")
 
 
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"images/train/x.GIF": "GIF89a"}, "x.GIF: is an image in a format that is not read (1 of 13"),
+        ({"labels/train/x.txt": LABELS, "labels/train/classes.txt": "no"}, "x.txt: has no image (1 of 13"),
+        ({"labels/train/t01.txt": "", "labels/train/t01.xml": datasets.voc()}, "t01.txt: is empty, while"),
+        ({"labels/train/t01.txt": "1 .7 .6 .95 .9"}, "t01.txt:1: reaches beyond its image"),
+        ({"labels/train/t01.txt": f"{LABELS}# é".encode("cp1252")}, "t01.txt:3: is not UTF-8"),
+    ],
+)
+def test_nothing_is_dropped_or_guessed_in_silence(root, files, warning):
+    for name, content in files.items():
+        write(root / name, content)
+    assert [warning in text for text in read_dataset(root / "data.yaml").warnings] == [True]
+
+
+def test_coco_files_that_spell_their_classes_differently_are_refused(tmp_path):
+    path = datasets.write_coco(tmp_path) / "annotations/instances_val2017.json"
+    write(path, path.read_text().replace('"no"', '"No"'))
+    with pytest.raises(InputError, match=r"val2017\.json: has the class 'No', and the training set has no, 007"):
+        read_dataset(tmp_path)
+
+
 def test_a_box_without_area_is_reported(root):
     write(root / "labels/val/v1.txt", f"{LABELS}1 .5 .5 0 .1")
     [warning] = read_dataset(root / "obj.data").warnings

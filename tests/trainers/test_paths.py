@@ -96,3 +96,20 @@ def test_a_missing_image_is_not_made_up_for_by_a_namesake(root):
 def test_a_link_that_leads_in_a_circle_ends_the_walk(root):
     (root / "images/train/again").symlink_to(root / "images/train")
     assert_whole(read_dataset(root / "data.yaml"))
+
+
+def test_the_training_images_never_stand_in_for_missing_validation_images(root):
+    list_as(root, "/content/train/{name}")
+    write(root / "val.txt", "/content/valid/t00.jpg\n/content/valid/t01.jpg")
+    with pytest.raises(InputError, match=r"val\.txt:1: '/content/valid' does not exist"):
+        read_dataset(root / "obj.data")
+    with pytest.raises(InputError, match=r"data\.yaml:2: 'valid/images' does not exist"):
+        read_dataset(write(root / "data.yaml", "train: images\nval: valid/images\nnames: [a, b]"))
+    shutil.copy(root / "train.txt", root / "val.txt")
+    assert "is also a training image" in read_dataset(root / "obj.data").warnings[-1]
+
+
+def test_splits_that_start_at_different_places_are_reported(root, tmp_path):
+    for kind in ("images", "labels"):
+        shutil.move(root / kind / "val", tmp_path / kind / "val")
+    assert_whole(read_dataset(root / "data.yaml"), f"data.yaml:2: 'images/val' was found in {tmp_path}, and")

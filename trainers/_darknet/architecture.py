@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import NamedTuple
 
 from trainers import _limits as limits
-from trainers._darknet.cfg import Cfg, Section
+from trainers._darknet.cfg import Cfg, NotANumber, Section
 from trainers._darknet.layers import Convolution, Dropout, Head, Layer, MaxPool, Route, Shortcut, Upsample
 from trainers._errors import InputError, bad_input, suggestion
 
@@ -191,6 +192,10 @@ def _head(section: Section, source: Shape, _: Sequence[Shape]) -> tuple[Layer, S
         cause = f"num={count} needs {2 * count} positive numbers in anchors, which has {len(sides)} numbers"
         raise section.error("anchors", cause, "List a width and a height for each anchor")
     if len(sides) > 2 * count:
+        areas = list(map(mul, sides[::2], sides[1::2]))
+        if len(sides) % 2 or areas != sorted(areas):  # Real anchors come in pairs, from small to large.
+            cause = f"num={count} needs {2 * count} numbers in anchors, which has {len(sides)}, as with decimal commas"
+            raise NotANumber(section.error("anchors", cause, "Write decimal points, or correct num"))
         section.warn("anchors", f"as in Darknet, only the first num={count} anchors are used")
     mask = section.integers("mask") if "mask" in section.entries else tuple(range(count))
     if not all(0 <= index < count for index in mask):

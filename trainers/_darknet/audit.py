@@ -48,6 +48,8 @@ _SKIPPED = {
     *("burnin_update", "train_only_bn"),
 }
 
+_OF_DARKNET = _REFUSED | _SKIPPED | {"adam", "B1", "B2", "eps"}
+
 # The value that switches a key off, where that is not 0. None: the key acts whatever its value.
 _OFF = {
     "truth_thresh": "1",
@@ -71,9 +73,18 @@ def audit_keys(cfg: Cfg) -> None:
     refuse_other_networks(cfg)
     if cfg.net.flag("adam"):
         raise cfg.net.error("adam", "adam=1 is not supported", "Scale a recipe that trains with SGD")
+    warn_of_keys(cfg, unknown_only=False)
+
+
+def unknown_keys(cfg: Cfg) -> list[tuple[Section, str]]:
+    """Call after all readers. Darknet most likely has no use for these either."""
+    return [(section, key) for section, key, _ in _unapplied(cfg) if key not in _OF_DARKNET]
+
+
+def warn_of_keys(cfg: Cfg, *, unknown_only: bool) -> None:
     reported: set[tuple[str, str]] = set()
     for section, key, value in _unapplied(cfg):
-        if (section.kind, key) in reported:
+        if (section.kind, key) in reported or (unknown_only and key in _OF_DARKNET):
             continue
         if len(reported) == _MOST_REPORTED:
             section.warn(key, f"from here on, keys that are not applied go unnamed: {_MOST_REPORTED} have been")

@@ -16,6 +16,10 @@ _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _OTHER_COMMENT = re.compile(r"^([ \t]*[\[\w][^#;/\r\n]*)(?:;|//)(?![ \t]*[-.0-9][-.,;0-9 \t]*(?:#|\r?$))")
 
 
+class NotANumber(InputError):
+    """No Darknet would read the value as it is meant."""
+
+
 @dataclass(frozen=True)
 class Entry:
     value: str
@@ -77,7 +81,8 @@ class Section:
     def _integer(self, key: str, text: str) -> int:
         if match := _INTEGER.fullmatch(text):
             return int(match[1])
-        raise self.error(key, f"{key} must be a whole number, not '{text[:60]}'", "Write it in digits alone")
+        cause = f"{key} must be a whole number, not '{text[:60]}'"
+        raise NotANumber(self.error(key, cause, "Write it in digits alone"))
 
     def _number(self, key: str, text: str) -> float:
         if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
@@ -85,7 +90,7 @@ class Section:
         remedy = "Write a plain decimal with a point, such as 0.001"
         if "," in text and _NUMBER.fullmatch(pointed := text.replace(",", ".")):
             remedy = f"Darknet stops reading at a decimal comma: write {pointed[:60]}"
-        raise self.error(key, f"{key} must be a number, not '{text[:60]}'", remedy)
+        raise NotANumber(self.error(key, f"{key} must be a number, not '{text[:60]}'", remedy))
 
     def _check_range(self, key: str, value: float, low: float, high: float) -> None:
         if not low <= value <= high:
@@ -100,6 +105,8 @@ class Cfg:
     net: Section
     layers: tuple[Section, ...]
     warnings: list[str]
+    other_comments: tuple[int, ...] = ()
+    """The lines whose trailing comment began with ; or //, and begins with # in `text`."""
 
 
 def read_cfg(path: Path) -> Cfg:
@@ -113,7 +120,9 @@ def parse_cfg(text: str, path: Path) -> Cfg:
     sections: list[Section] = []
     warnings: list[str] = []
     # With one kind of trailing comment, whatever edits the text has only that to mind.
-    lines = [_OTHER_COMMENT.sub(r"\1#", line) for line in split_lines(text)]
+    written = split_lines(text)
+    lines = [_OTHER_COMMENT.sub(r"\1#", line) for line in written]
+    others = tuple(number for number, line in enumerate(written, 1) if line != lines[number - 1])
     for number, raw in enumerate(lines, 1):
         # Darknet deletes white space everywhere, even inside a value.
         line = "".join(raw.partition("#")[0].split())
@@ -137,4 +146,4 @@ def parse_cfg(text: str, path: Path) -> Cfg:
     if not sections or sections[0].kind != "net":
         start = sections[0].line if sections else None
         raise bad_input(path, start, "does not start with [net]", "Give a Darknet network cfg")
-    return Cfg(path, "".join(lines), sections[0], tuple(sections[1:]), warnings)
+    return Cfg(path, "".join(lines), sections[0], tuple(sections[1:]), warnings, others)

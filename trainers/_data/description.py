@@ -9,12 +9,13 @@ import yaml
 from trainers import _limits as limits
 from trainers._data.findings import Findings
 from trainers._errors import bad_input
-from trainers._files import is_folder, split_lines
+from trainers._files import is_file, is_folder, split_lines
 from trainers._paths import Folder, Locator, Place, absolute, parent, plain_path
 from trainers._yaml import YamlFile, read_yaml, spelled
 
 _VALIDATION = ("val", "valid", "validation")
 _MOST_UNNAMED_CLASSES = 100_000
+OTHER_ROOT = "some paths do not lead to their files from this working directory"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,10 @@ def _of_darknet(path: Path, findings: Findings) -> Description:
     roots = [locator.home, absolute("."), parent(locator.home)]
 
     def located(*keys: str) -> list[str]:
-        return [locator.require(entries[key][0], roots, entries[key][1]) for key in keys if key in entries][:1]
+        given = [entries[key] for key in keys if key in entries][:1]
+        if not all(is_file(Path(plain_path(path))) or is_folder(Path(plain_path(path))) for path, _ in given):
+            findings.gaps.add(OTHER_ROOT)
+        return [locator.require(path, roots, place) for path, place in given]
 
     if "train" not in entries:
         raise bad_input(path, None, "has no 'train'", "Add a line train = PATH")
@@ -98,7 +102,7 @@ def _whole(text: str) -> int | None:
 
 
 def _read_names(path: str, count: str | None, findings: Findings) -> list[str]:
-    lines = [line.strip() for line in split_lines(findings.read_names(path, limits.SETTINGS_BYTES))]
+    lines = [line.strip() for line in split_lines(findings.read(path, limits.SETTINGS_BYTES))]
     names = list(filter(None, lines))
     if not names:
         raise bad_input(path, None, "lists no class names", "List one name per class and line")
@@ -129,13 +133,23 @@ def _of_yaml(file: YamlFile, findings: Findings) -> Description:
             locator.report_moves([(base, locator.home, place)])
         roots.insert(0, found or locator.home)
 
+    starts: list[str] = []
+
+    def required(written: str, place: Place) -> str:
+        found, path = locator.require(written, roots, place), plain_path(written)
+        if not path.startswith("/") and (root := next((r for r in roots if absolute(Path(r, path)) == found), None)):
+            starts.append(root)
+            if root != starts[0]:
+                findings.warn(place, f"'{written[:200]}' was found in {root}, and the paths before it in {starts[0]}")
+        return found
+
     def located(key: str) -> list[str]:
         node = file.node(key)
         items: list[yaml.Node] = node.value if isinstance(node, yaml.SequenceNode) else [node] if node else []
         if not items or not all(map(spelled, items)):
             remedy = "Name a folder of images, a list file, a COCO file, or several of those"
             raise file.error([key], f"'{key}' is missing or is not a path", remedy)
-        return [locator.require(item.value, roots, Place(file.path, item.start_mark.line + 1)) for item in items]
+        return [required(item.value, Place(file.path, item.start_mark.line + 1)) for item in items]
 
     return Description(
         path=file.path,
@@ -184,9 +198,11 @@ def _of_folder(path: Path, findings: Findings) -> Description:
         val = (lists.file("train.txt") and lists.file("val.txt")) or lists.file("test.txt")
     if not train and (annotations := folder.folder("annotations")):
         train, val = (_only_file(locator.listed(annotations), rf"(instances_)?{s}\w*\.json") for s in ("train", "val"))
-    for holder in (folder, images):
+        train = train or (None if val else _only_file(locator.listed(annotations), r"instances_\w+\.json"))
+    ways = [(holder.folder, year) for year in ("", "2017", "2014") for holder in (folder, images)]
+    for find, ending in (*ways, (folder.file, ".txt")):
         if not train:
-            train, val = holder.folder("train"), next(filter(None, map(holder.folder, _VALIDATION)), None)
+            train, val = find(f"train{ending}"), next(filter(None, (find(s + ending) for s in _VALIDATION)), None)
     names = _only_file(folder, r"classes\.txt|.*\.names")
     return Description(
         path=path,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainers._errors import bad_input, located
-from trainers._files import decoded, read_bytes, read_text
+from trainers._files import decoded, guess_warning, read_bytes
 from trainers._paths import Place
 
 _EXAMPLES = 3
@@ -73,6 +73,8 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     gaps: set[str] = field(default_factory=set)
     """See `Dataset.darknet_gaps`."""
+    _guessed: set[str] = field(default_factory=set)
+    """The extensions of the files whose encoding was guessed. One warning does for each."""
 
     def warn(self, place: Place, text: str) -> None:
         self.warnings.append(located(*place, text))
@@ -83,11 +85,9 @@ class Findings:
 
     def decode(self, raw: bytes, path: str) -> str:
         text, encoding = decoded(raw, path)
+        if (warning := guess_warning(text, encoding, path)) and Path(path).suffix not in self._guessed:
+            self._guessed.add(Path(path).suffix)
+            self.warnings.append(warning)
         if encoding.startswith("utf-") and encoding != "utf-8":
             self.gaps.add("some text files have a byte order mark or are UTF-16")
         return text
-
-    def read_names(self, path: str, limit: int) -> str:
-        """Here a wrong guess at the encoding would show, so it is reported."""
-        self.read(path, limit)
-        return read_text(Path(path), limit, self.warnings)

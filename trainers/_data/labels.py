@@ -12,7 +12,7 @@ from trainers._paths import Place
 
 # Labels are rounded to a few decimals, and some tools let boxes overhang the image.
 _OVERHANG = 0.5
-_ROUNDING_PIXELS = 2
+_ROUNDING_PIXELS, _ROUNDING_SHARE = 2, 0.02
 _DECIMAL_COMMA = re.compile(r"[-+0-9]+(,[0-9]+)?([\s;]+[-+0-9]+(,[-+0-9eE]+)?){4,}")
 
 _COMMA = Kind("has a decimal comma", "Write decimal points, and set the labelling tool's locale to English")
@@ -24,6 +24,12 @@ _INVERTED = Kind("has a negative width or height", "Give the left and top edges 
 _OUTSIDE = Kind("lies mostly outside its image", "Check the image's size and the order of the numbers")
 _NOT_PIXELS = Kind("lies within the image's first pixel", "If these are fractions, multiply by the width and height")
 _CLIPPED = Kind("reaches beyond its image", "Check the image's size and the order of the numbers", "these are clipped")
+_OVERHANGING = Kind("reaches beyond its image", "Check that it is centre and size, not corners", "these are kept")
+_KEYPOINTS = Kind(
+    "looks like a box with keypoints",
+    "If so, name the dataset in a data.yaml with kpt_shape",
+    "these count as polygons",
+)
 
 
 class Classes:
@@ -49,6 +55,12 @@ class BoxReader:
     def __init__(self, classes: Classes, has_keypoints: bool, faults: Tally, findings: Findings) -> None:
         self._classes, self._has_keypoints, self._faults, self._findings = classes, has_keypoints, faults, findings
         self.labels = faults.lost
+        self._polygons, self._poses = 0, Tally()
+
+    def doubts(self) -> list[str]:
+        """A polygon may look like a pose by chance, but most of them will not."""
+        many = 2 * self._poses.counts[_KEYPOINTS] > self._polygons
+        return self._poses.summarise(self._polygons, "polygons") if many else []
 
     def of_text(self, text: str, path: str) -> list[float]:
         boxes: list[float] = []
@@ -64,15 +76,18 @@ class BoxReader:
                 raise bad_input(path, number, "numbers a class, and the dataset has no class names", remedy)
             self.labels += 1
             try:
-                boxes += self._of_words(words)
+                boxes += self._of_words(words, path, number)
             except Unusable as fault:
                 self._faults.add(fault.kind, Place(path, number))
             else:
-                if not (boxes[-1] and boxes[-2]):
+                x, y, width, height = boxes[-4:]
+                if not (width and height):
                     self._faults.add(_FLAT, Place(path, number))
+                elif max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) > 0.5 + _ROUNDING_SHARE:
+                    self._faults.add(_OVERHANGING, Place(path, number))
         return boxes
 
-    def _of_words(self, words: list[str]) -> list[float]:
+    def _of_words(self, words: list[str], path: str, line: int) -> list[float]:
         try:
             values = list(map(float, words))
         except ValueError:
@@ -81,8 +96,13 @@ class BoxReader:
             self._findings.gaps.add("some labels are not plain 'class cx cy w h' lines")
         if not math.isfinite(sum(values)):
             raise Unusable(_NOT_FINITE)
-        if len(values) != 5:
-            values = values[:5] if self._has_keypoints and len(values) > 5 else _around_polygon(values)
+        if len(values) > 5 and self._has_keypoints:
+            values = values[:5]
+        elif len(values) != 5:
+            written, values = values, _around_polygon(values)
+            self._polygons += 1
+            if _looks_like_a_pose(*written[1:]):
+                self._poses.add(_KEYPOINTS, Place(path, line))
         label, x, y, width, height = values
         count = len(self._classes.names)
         if not (0 <= label < count and label.is_integer()):
@@ -126,6 +146,16 @@ def _around_polygon(values: list[float]) -> list[float]:
     if min(edges) < -_OVERHANG or max(edges) > 1 + _OVERHANG:
         raise Unusable(_NOT_FRACTIONS)
     return [values[0], *_clipped(*edges)]
+
+
+def _looks_like_a_pose(x: float, y: float, width: float, height: float, *rest: float) -> bool:
+    """The first four numbers make a box that holds all further points, but not the point that its size would be."""
+
+    def holds(across: float, down: float) -> bool:
+        return abs(across - x) <= width / 2 and abs(down - y) <= height / 2
+
+    points = zip(rest[::2], rest[1::2], strict=True)
+    return not holds(width, height) and all(holds(*point) or point == (0, 0) for point in points)
 
 
 def _in_fractions(edges: Sequence[float], width: float, height: float) -> tuple[list[float], Kind | None]:

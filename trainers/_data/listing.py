@@ -1,18 +1,21 @@
 """Lists a split's images, from folders, list files and COCO files."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainers import _limits as limits
 from trainers._data.annotations import Annotation
 from trainers._data.coco import NO_IMAGE, read_coco
-from trainers._data.description import Description
+from trainers._data.description import OTHER_ROOT, Description
 from trainers._data.findings import Findings, Kind, Tally
 from trainers._errors import bad_input
 from trainers._files import is_folder
 from trainers._paths import Folder, Place, join, parent, plain_path, split_path
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+_OTHER_SUFFIXES = (".gif", ".mpo", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".dng", ".pfm", ".dcm")
+_OTHER_FORMAT = Kind("is an image in a format that is not read", "Convert it to JPEG or PNG")
 _MISSING = Kind("names an image that does not exist", "Correct the path, or remove the entry")
 _REPEATED = Kind("names an image again", "To train on an image more often, list copies of it", "each image counts once")
 
@@ -23,6 +26,8 @@ class Listing:
         self.images: dict[str, Annotation | None] = {}
         """By absolute path, with the labels that a COCO file gives."""
         self.categories: list[str] = []
+        self.folders: list[str] = []
+        """Those of which every image was taken."""
         self.entries = 0
         self.image_faults, self.label_faults = Tally(), Tally()
         for source in sources:
@@ -48,15 +53,19 @@ class Listing:
 
     def _add_folder(self, path: str) -> None:
         self._findings.gaps.add("its images are not in list files")
-        folder = self._locator.listed(path)
-        if exports := sorted(name for name in folder.files if name.endswith(".coco.json") and name[0] != "."):
+        folder, before = self._locator.listed(path), self.entries
+        if exports := _coco_files_in(folder):
             for name in exports:
                 self._add_coco(join(path, name))
             return
-        images = sorted((image for below in self._locator.walk(path) for image in _images_in(below)), key=_by_parts)
-        for image in images:
+        folders = list(self._locator.walk(path))
+        self.folders += [below.path for below in folders]
+        for image in sorted((image for below in folders for image in _images_in(below)), key=_by_parts):
             self._add(image, Place(image))
-        if images:
+        for image in sorted(image for below in folders for image in _images_in(below, _OTHER_SUFFIXES)):
+            self.entries += 1
+            self.image_faults.add(_OTHER_FORMAT, Place(image))
+        if self.entries > before:
             return
         if not (stems := sorted(name[:-4] for name in folder.files if name.lower().endswith(".xml"))):
             raise bad_input(path, None, "holds no images", "Name the folder that holds them")
@@ -85,7 +94,10 @@ class Listing:
             roots.insert(0, parent(path))  # As in Ultralytics.
         if any(row[0] in "\"'" or "\\" in row for row, _ in rows):
             self._findings.gaps.add("some lists have quotes, backslashes, comments or blank lines")
-        for image, (_, place) in zip(self._find(rows, roots), rows, strict=True):
+        found = self._find(rows, roots)
+        if self._description.is_darknet and not any(os.path.exists(plain_path(row)) for row, _ in rows[:100]):  # noqa: PTH110
+            self._findings.gaps.add(OTHER_ROOT)
+        for image, (_, place) in zip(found, rows, strict=True):
             self._add(image, place)
 
     def _rows(self, path: str) -> list[tuple[str, Place]]:
@@ -126,8 +138,17 @@ class Listing:
         return found
 
 
-def _images_in(folder: Folder) -> Iterator[str]:
-    names = (name for name in folder.files if name.lower().endswith(_IMAGE_SUFFIXES) and not name.startswith("."))
+def _coco_files_in(folder: Folder) -> list[str]:
+    """Any tool may write an annotations.json, so other labels beside it come first."""
+    names = sorted(name for name in folder.files if name.endswith(".coco.json") and name[0] != ".")
+    if not names and "annotations.json" in folder.files:
+        labelled = folder.folder("labels") or any(name.endswith((".txt", ".xml")) for name in folder.files)
+        return [] if labelled else ["annotations.json"]
+    return names
+
+
+def _images_in(folder: Folder, suffixes: tuple[str, ...] = _IMAGE_SUFFIXES) -> Iterator[str]:
+    names = (name for name in folder.files if name.lower().endswith(suffixes) and not name.startswith("."))
     return (join(folder.path, name) for name in names)
 
 

@@ -1,17 +1,33 @@
 """Finds the label file of each image."""
 
 import re
+from collections.abc import Iterator, Sequence
 
-from trainers._paths import Folder, Locator, parent, split_path
+from trainers._paths import Folder, Locator, folded, join, parent, split_path
 
+_SUFFIXES = (".txt", ".xml")
 _IMAGE_FOLDERS = ("images", "jpegimages")
 _LABEL_FOLDERS = ("labels", "annotations")
 # The paths that AlexeyAB's Darknet maps to labels/. For all others it looks beside the image.
 _MAPPED_BY_DARKNET = re.compile(r"/JPEGImages/|/images/(train|val)201[47]/")
 _SWAPPED_BY_DARKNET = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".tiff")
+_NO_LABELS = re.compile(r"\.|(_darknet|classes|labels|names|train|val|valid|test|trainval)\.txt$|readme", re.IGNORECASE)
+GAP_OF_FORK = {
+    "alexeyab": "AlexeyAB's fork would look for its labels under labels/",
+    "hank": "hank-ai's fork looks for labels only beside the images",
+}
+"""Clauses that hold for one fork alone."""
 
 
-def darknets_label_file(image: str) -> str | None:
+def darknet_gap(image: str, label: str) -> str | None:
+    expected = _darknets_label_file(image)
+    beside = expected is not None and label == f"{image.rpartition('.')[0]}.txt"
+    if label == expected:
+        return None if beside else GAP_OF_FORK["hank"]
+    return GAP_OF_FORK["alexeyab"] if beside else "its labels are not where Darknet looks, which is beside the images"
+
+
+def _darknets_label_file(image: str) -> str | None:
     stem, dot, extension = image.rpartition(".")
     if dot + extension.lower() not in _SWAPPED_BY_DARKNET or not (extension.islower() or extension.isupper()):
         return None
@@ -25,18 +41,27 @@ class Pairing:
         self._locator, self._is_darknet = locator, is_darknet
         self._folders: dict[str, list[Folder]] = {}
 
-    def label_files(self, image: str) -> list[str]:
+    def label_files(self, image: str, suffixes: Sequence[str] = _SUFFIXES) -> list[str]:
         """The text files that fit, or else the XML files, with the one to use first."""
         folder, name = split_path(image)
         if folder not in self._folders:
             self._folders[folder] = [self._locator.listed(path) for path in dict.fromkeys(self._candidates(folder))]
         stem = name.rpartition(".")[0] or name
-        for suffix in (".txt", ".xml"):
+        for suffix in suffixes:
             if found := [path for candidate in self._folders[folder] if (path := candidate.file(stem + suffix))]:
                 if len(found) > 1 and self._is_darknet:
-                    found.sort(key=lambda path: path != darknets_label_file(image))
+                    found.sort(key=lambda path: path != _darknets_label_file(image))
                 return found
         return []
+
+    def orphans(self, folder: str) -> Iterator[str]:
+        """The label files that go with this folder of images, and with none of its files."""
+        images = (name for name in self._locator.listed(folder).files if not name.lower().endswith(_SUFFIXES))
+        stems = {folded(name.rpartition(".")[0]) for name in images}
+        for candidate in self._folders.get(folder, ()):
+            labels = (name for name in candidate.files if name.lower().endswith(_SUFFIXES))
+            lone = (name for name in labels if folded(name[:-4]) not in stems and not _NO_LABELS.match(name))
+            yield from (join(candidate.path, name) for name in sorted(lone))
 
     def _candidates(self, folder: str) -> list[str]:
         parts = folder.split("/")

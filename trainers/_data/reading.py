@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from trainers._data.dataset import Dataset, Split
-from trainers._data.description import read_description
+from trainers._data.description import Description, read_description
 from trainers._data.findings import Findings, Kind, Tally
 from trainers._data.labels import Classes
 from trainers._data.listing import Listing
 from trainers._data.splits import Sample, SplitReader
 from trainers._errors import bad_input
 from trainers._files import read_bytes
-from trainers._paths import Place, parent
+from trainers._paths import Locator, Place, parent
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 5000
 # Not the sweep's seed: `eval`, and sweeps with other seeds, must score on the same images.
@@ -30,6 +30,9 @@ def read_dataset(path: Path) -> Dataset:
     findings = Findings()
     description = read_description(path, findings)
     listings = [Listing(sources, description, findings) for sources in (description.train, description.val) if sources]
+    if description.val:
+        _refuse_stand_ins(listings, description.locator)
+        _refuse_unlike_categories(listings, description)
     categories = list(dict.fromkeys(name for listing in listings for name in listing.categories))
     classes = Classes(description.names or categories or None)
     readers = [SplitReader(listing, description, classes, findings) for listing in listings]
@@ -43,10 +46,36 @@ def read_dataset(path: Path) -> Dataset:
     _find_untrained(names, splits, description.path, findings)
     if not description.is_darknet:
         findings.gaps.add("it has no .data file")
-    if description.locator.relocated:
+    if description.locator.moves:
         findings.gaps.add("some paths had to be relocated")
     warnings = tuple(dict.fromkeys(findings.warnings))
     return Dataset(tuple(names), splits[0], splits[1], warnings, tuple(sorted(findings.gaps)))
+
+
+def _refuse_stand_ins(listings: Sequence[Listing], locator: Locator) -> None:
+    """A validation set that is missing must not be relocated onto the training images."""
+    train, val = (listing.images for listing in listings)
+    shared = [image for image in val if image in train]
+    if 2 * len(shared) <= len(val):
+        return
+    # A path that both splits name has moved twice, and is meant.
+    counts = Counter(move[:2] for move in locator.moves)
+    for written, found, place in reversed(locator.moves):
+        if counts[written, found] == 1 and found != locator.home and shared[0].startswith(f"{found}/"):
+            cause = f"'{written[:200]}' does not exist, and its nearest match, {found}, holds the other split's images"
+            raise bad_input(*place, cause, "Correct the path")
+
+
+def _refuse_unlike_categories(listings: Sequence[Listing], description: Description) -> None:
+    train, val = (listing.categories for listing in listings)
+    known = {name.casefold() for name in train}
+    strange = [name for name in val if name not in train]
+    respelled = [name for name in strange if name.casefold() in known]
+    if train and strange and not description.names and (respelled or len(strange) == len(val)):
+        cause = (
+            f"has the class '{(respelled or strange)[0][:60]}', and the training set has {', '.join(train[:5])[:200]}"
+        )
+        raise bad_input(description.val[0], None, cause, "Spell the classes alike in both")
 
 
 def _hold_out(samples: Sequence[Sample], path: Path, findings: Findings) -> tuple[list[Sample], list[Sample]]:

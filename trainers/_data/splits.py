@@ -13,11 +13,11 @@ from trainers import _limits as limits
 from trainers._data.annotations import Annotation
 from trainers._data.dataset import Boxes
 from trainers._data.description import Description
-from trainers._data.findings import Findings, Kind, Unusable
+from trainers._data.findings import Findings, Kind, Tally, Unusable
 from trainers._data.inspection import Picture, inspect, quiet_decoders
 from trainers._data.labels import BoxReader, Classes
 from trainers._data.listing import Listing
-from trainers._data.pairing import Pairing, darknets_label_file
+from trainers._data.pairing import Pairing, darknet_gap
 from trainers._data.voc import parse_voc
 from trainers._errors import InputError, bad_input
 from trainers._files import read_bytes
@@ -26,11 +26,16 @@ from trainers._paths import Place
 _CHUNK = 200
 _MOST_THREADS = 8
 
-_WHERE = "Put its .txt or .xml beside it, or under labels/ in place of images/. For background, make an empty .txt"
+_WHERE = (
+    "Put its .txt or .xml beside it, or under labels/ in place of images/. For background, make an empty .txt. "
+    "If the labels are in a COCO file, name that in place of the images"
+)
 _UNLABELLED = Kind("has no label file", _WHERE, "these count as background")
 _CUT_OFF = Kind("is a JPEG that is cut off", "Copy it again", "as in Darknet, the missing part is grey")
 _UNREADABLE = Kind(f"is not a readable text file of at most {limits.LABEL_BYTES:,} bytes", "Write the labels again")
 _RIVAL = Kind("is a second label file of its image, and differs", "Remove the stale one", "these are not used")
+_HIDING = Kind("is empty, while the image's .xml file has objects", "Remove the stale one")
+_ORPHAN = Kind("has no image", "Check that the images were all copied", "these are not used")
 _RESIZED = Kind("differs in size from what its labels state", "Check a few", "their boxes are stretched to fit")
 _TURNED = Kind(
     "has the width and height that its labels state the other way round, so they may ignore its EXIF rotation",
@@ -69,6 +74,12 @@ class SplitReader:
         label_faults, findings = self._listing.label_faults, self._findings
         findings.warnings += self._faults.summarise(self._listing.entries, f"{adjective}images")
         findings.warnings += label_faults.summarise(self._boxes.labels, f"{adjective}labels")
+        findings.warnings += self._boxes.doubts()
+        orphans = Tally()
+        for path in chain.from_iterable(map(self._pairing.orphans, self._listing.folders)):
+            orphans.add(_ORPHAN, Place(path))
+        labelled = len(samples) - self._faults.counts[_UNLABELLED]
+        findings.warnings += orphans.summarise(labelled + orphans.counts[_ORPHAN], f"{adjective}label files")
         if self._faults.lost or label_faults.lost:
             findings.gaps.add("some bad images or labels were left out")
         if 2 * (unlabelled := self._faults.counts[_UNLABELLED]) > len(samples):
@@ -102,9 +113,18 @@ class SplitReader:
                     self._faults.add(_RIVAL, Place(rival))
         if annotation:
             return self._annotated(image, picture, annotation)
-        if paths[0] != darknets_label_file(image):
-            self._findings.gaps.add("its labels are not where Darknet looks, which is beside the images")
+        if not text.strip() and self._hides_objects(image):
+            self._faults.add(_HIDING, Place(paths[0]))
+            return None
+        if gap := darknet_gap(image, paths[0]):
+            self._findings.gaps.add(gap)
         return self._boxes.of_text(text, paths[0])
+
+    def _hides_objects(self, image: str) -> bool:
+        with suppress(InputError):
+            files = self._pairing.label_files(image, [".xml"])
+            return any("<object" in self._findings.read(path, limits.LABEL_BYTES).lower() for path in files)
+        return False
 
     def _annotated(self, image: str, picture: Picture, annotation: Annotation) -> list[float] | None:
         self._findings.gaps.add("its labels are COCO JSON or Pascal VOC XML")
