@@ -45,6 +45,7 @@ def _gpu_points(trial_id: str, sample: GpuSample) -> Iterator[Point]:
         "sm_clock_mhz": sample.sm_clock_mhz,
         "temperature_celsius": sample.temperature_c,
         "throttled": sample.throttled,
+        "sampled_seconds": sample.seconds,
     }
     for name, value in values.items():
         if value is not None:

@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from search import _record
 from search._errors import SweepError
+from search._trial import Trial
 from trainers._errors import InputError, bad_input
 
 _LOCK, _RESERVE = ".lock", ".reserve"
@@ -57,6 +59,14 @@ def has_driver(folder: Path) -> bool:
             return False
     except OSError as error:
         return isinstance(error, Timeout)
+
+
+def standing(folder: Path, record: _record.Record) -> tuple[str, list[Trial]]:
+    """The sweep's status and its trials. A driver that was killed has left them recorded as running."""
+    status, trials = record.facts["status"], record.trials
+    if status != "running" or has_driver(folder):
+        return status, trials
+    return "interrupted", [replace(each, status="interrupted") if each.status == "running" else each for each in trials]
 
 
 @contextmanager

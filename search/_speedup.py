@@ -38,14 +38,13 @@ def speedups(trials: Sequence[Trial], *, same_global_batch: bool = False) -> dic
     The trials of a layout pool their speeds, as they do in the ranking.
     """
     timed = {layout: median(speed for speed, _ in group) for layout, group in timed_trials(trials).items()}
-    fewest = min((layout.gpus for layout in timed), default=1)
 
     def family(layout: Layout) -> tuple[int, int]:
         return layout.global_batch if same_global_batch else layout.micro_batch, layout.subdivisions
 
-    references = {family(layout): layout for layout in timed if layout.gpus == fewest}
+    references = {family(layout): layout for layout in sorted(timed, reverse=True)}
     return {
         layout: Speedup(reference, timed[layout] / timed[reference])
         for layout in sorted(timed)
-        if layout.gpus > fewest and (reference := references.get(family(layout)))
+        if (reference := references[family(layout)]) != layout
     }

@@ -66,7 +66,7 @@ class TrialSpec:
 
 @dataclass(frozen=True)
 class GpuSample:
-    """One NVML reading. What the card does not report is None."""
+    """One NVML reading, or all that were taken at one `images_seen`. What the card does not report is None."""
 
     rank: int
     unix_time: float
@@ -80,6 +80,8 @@ class GpuSample:
     temperature_c: float | None = None
     throttled: float | None = None
     """1 while heat or the hardware's protection holds the clocks down, else 0. The power limit does not count."""
+    seconds: float = 1
+    """The time that it stands for."""
 
 
 @dataclass(frozen=True)

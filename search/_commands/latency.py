@@ -91,6 +91,8 @@ def _notes(document: Mapping[str, Any]) -> Iterator[str]:
             yield f"{row['format']} was not run: {row['reason']}"
         elif row["status"] == "failed_check":
             yield f"{row['format']} is too far from PyTorch for `export` to write it: {row['reason']}"
+        if (row["format"], row["device"]) == ("onnx-fp16", "cpu"):
+            yield "On a CPU, ONNX Runtime may compute onnx-fp16 in fp32. Its row then shows only the rounded weights."
     image, runs, machine = document["input"], document["runs"], document["hardware"]
     yield (
         f"Latency: {runs:,} calls on one {image['width']}×{image['height']} image, without resizing and suppression."

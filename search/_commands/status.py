@@ -3,11 +3,10 @@
 import json
 from collections import Counter
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from search import _terminal as terminal
-from search._folder import has_driver
+from search._folder import has_driver, standing
 from search._policy.ranking import Workload, rank
 from search._record import Record
 from search._sweep_file import Budget, Goal
@@ -18,12 +17,9 @@ def main(folder: Path, as_json: bool) -> None:
     """Reads the record, which is ahead of result.json while trials run."""
     alive = has_driver(folder)
     with closing(Record(folder)) as record:
-        facts, trials = record.facts, record.trials
-    sweep, status = facts["sweep"], facts["status"]
-    reason = facts.get("reason")
-    if status == "running" and not (alive or has_driver(folder)):
-        status, reason = "interrupted", "Its driver ended without a word."
-        trials = [replace(trial, status="interrupted") if trial.status == "running" else trial for trial in trials]
+        sweep = (facts := record.facts)["sweep"]
+        status, trials = (facts["status"], record.trials) if alive else standing(folder, record)
+    reason = facts.get("reason") if status == facts["status"] else "Its driver ended without a word."
     goal, budget = Goal.model_construct(**sweep["goal"]), Budget.model_construct(**sweep["budget"])
     images, ranks = sweep["budget"]["images"], facts["hardware"]["ranks"]
     left = None if status == "finished" else time_left(trials, images, budget, ranks, sweep["max_concurrent"])

@@ -1,6 +1,7 @@
 """Condenses the NVML samples of a trial's cards."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -41,26 +42,32 @@ def while_training(trial: Trial, points: list[Point]) -> list[Point]:
 
 
 def read_cards(record: Record, trial: Trial) -> list[Card]:
-    busy, memory, throttled = (
-        by_rank(record, trial, name) for name in ("utilization_percentage", "memory_usage_megabytes", "throttled")
-    )
+    names = ("utilization_percentage", "memory_usage_megabytes", "throttled", "sampled_seconds")
+    busy, memory, throttled, spans = series = [by_rank(record, trial, name) for name in names]
     cards = []
     for rank in sorted({*busy, *memory, *throttled}):
-        parts: list[list[float]] = [[] for _ in range(_PARTS)]
-        for point in while_training(trial, busy.get(rank, [])):
-            parts[_PARTS * point.images_seen // trial.images_seen].append(point.value)
-        # Samples grow sparser as a trial goes on, so each part counts once, however many it has.
-        means = tuple(fmean(part) for part in parts if part)
-        slowed = [point.value for point in while_training(trial, throttled.get(rank, []))]
+        seconds = {point.images_seen: point.value for point in spans.get(rank, [])}
+        training = while_training(trial, busy.get(rank, []))
+        parts: list[list[Point]] = [[] for _ in range(_PARTS)]
+        for point in training:
+            parts[_PARTS * point.images_seen // trial.images_seen].append(point)
+        means = tuple(mean for part in parts if (mean := _mean(part, seconds)) is not None)
         used = [point.value * _MIB_PER_MB for point in memory.get(rank, []) if point.images_seen]
         cards.append(
             Card(
                 rank=rank,
-                utilization=fmean(means) if sum(map(len, parts)) >= _FEWEST_SAMPLES else None,
-                quarters=means if min(map(len, parts)) >= _FEWEST_SAMPLES else None,
+                utilization=_mean(training, seconds),
+                quarters=means if len(means) == _PARTS else None,
                 memory_mib=max(used, default=None),
-                throttled_share=fmean(slowed) if len(slowed) >= _FEWEST_SAMPLES else None,
-                samples=sum(len(curves.get(rank, [])) for curves in (busy, memory, throttled)),
+                throttled_share=_mean(while_training(trial, throttled.get(rank, [])), seconds),
+                samples=sum(len(curves.get(rank, [])) for curves in series),
             )
         )
     return cards
+
+
+def _mean(points: list[Point], seconds: Mapping[int, float]) -> float | None:
+    """Over time: samples grow sparser as a trial goes on, and one may stand for a long stall."""
+    if len(points) < _FEWEST_SAMPLES:
+        return None
+    return round(fmean([p.value for p in points], [seconds.get(p.images_seen, 1) for p in points]), 6)

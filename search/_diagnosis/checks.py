@@ -191,7 +191,7 @@ def throttling(case: Case) -> Symptom | None:
             [p.value for p in while_training(case.trial, by_rank(case.record, case.trial, name).get(card.rank, []))]
             for name in ("sm_clock_mhz", "temperature_celsius")
         )
-        evidence = f"had {_card(case.trial, card)} slowed by heat or by its hardware in {share:.0%} of the samples."
+        evidence = f"had {_card(case.trial, card)} slowed by heat or by its hardware for {share:.0%} of the time."
         if clocks:
             evidence += f" Its clock was between {min(clocks):,.0f} and {max(clocks):,.0f} MHz."
         if heat:
@@ -206,7 +206,7 @@ def throttling(case: Case) -> Symptom | None:
 
 
 def _gain(case: Case) -> tuple[float, str] | None:
-    """The measured speed-up over the expected one, and both in words."""
+    """The measured speed-up of its layout over the expected one, and both in words."""
     trial = case.trial
     if (speedup := case.speedups.get(trial.layout)) is None:
         return None
@@ -224,9 +224,11 @@ def costly_sync(case: Case) -> Symptom | None:
     share, expected = min(trial.sync_share_by_rank), expected_speedup(trial.gpus)
     if trial.gpus * (1 - share) >= expected:
         return None
+    if (gain := _gain(case)) and gain[0] >= 1 - _TIMING_NOISE:
+        return None
     evidence = f"spent {share:.0%} of its training time synchronising gradients"
-    if (gain := _gain(case)) and gain[0] < 1:
-        evidence += f". It {gain[1]}"
+    if gain:
+        evidence += f". Its layout {gain[1]}"
     else:
         evidence += (
             f", so {count_ranks(trial.gpus, trial.device)} do the work of {trial.gpus * (1 - share):.2f}, "
@@ -245,7 +247,7 @@ def poor_scaling(case: Case) -> Symptom | None:
         return None
     if any(check(case) for check in (costly_sync, slow_rank, starved_loader, throttling)):
         return None
-    evidence = gain[1]
+    evidence = f"has a layout that {gain[1]}"
     if shares := case.trial.sync_share_by_rank:
         evidence += f" Synchronising took only {min(shares):.0%} of its time."
     remedy = "Ranks may compete for cores or memory bandwidth. Stop other work on the machine, or use fewer ranks."

@@ -150,13 +150,13 @@ def _unread(trials: Sequence[Trial], cards: dict[str, list[Card]]) -> list[Findi
     on_gpus = [trial.id for trial in trials if trial.device == "cuda"]
     unread = [name for name in on_gpus if name not in cards]
     blind = [name for name in on_gpus if name in cards and all(card.utilization is None for card in cards[name])]
-    if not unread and len(blind) < max(1, len(on_gpus)):
+    if not (unread or blind):
         return []
     if unread:
         evidence = f"The sweep has so many GPU samples that those of {len(unread):,} trials were not read."
         remedy = "Those of the winner, the controls and a random choice of the others were. MLflow has them all."
     else:
-        evidence = "No trial has enough GPU samples from its training."
+        evidence = "They have too few GPU samples from their training."
         remedy = "Trials must train for some seconds, on a card whose utilisation nvidia-smi shows."
     title = f"Utilisation and throttling were not checked in {len(unread or blind):,} of {len(on_gpus):,} trials"
     return [

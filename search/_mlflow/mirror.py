@@ -23,6 +23,8 @@ _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
 def open_experiment(store: Store, name: str) -> tuple[MlflowClient, str]:
     """The client and the id of the experiment called `name`. Creates a missing store or experiment."""
+    if not name.strip():
+        raise bad_input("--experiment", None, "is empty", "Give a name")
     remedy = "Set tracking_uri or MLFLOW_TRACKING_URI to sqlite:///PATH or to a running MLflow server"
     try:
         if store.database:
@@ -35,7 +37,7 @@ def open_experiment(store: Store, name: str) -> tuple[MlflowClient, str]:
         cause = f"the MLflow store cannot be opened: {store.without_secrets(error)}"
         raise bad_input(store.public_uri, None, cause, remedy) from None
     if experiment.lifecycle_stage != "active":
-        remedy = f"Give the sweep another name, or run `mlflow experiments restore -x {experiment.experiment_id}`"
+        remedy = f"Choose another name, or run `mlflow experiments restore -x {experiment.experiment_id}`"
         raise bad_input(store.public_uri, None, f"the experiment '{name}' was deleted", remedy)
     return client, experiment.experiment_id
 

@@ -67,6 +67,9 @@ def past_run(log: Log, gpus: int | None = None, batch: int | None = None) -> Pas
         updates += more
     if any(update.printed.wait_s is None for update in updates if update.steady and update.printed.train_s):
         warnings.append(located(log.path, None, "does not show every wait for images, so images_per_s may be too high"))
+    if (before := updates[0].images_seen - updates[0].stretch.global_batch) > updates[-1].images_seen - before:
+        text = f"begins at {before:,} images, as after a resume or without -clear, and the steps count those too"
+        warnings.append(located(log.path, updates[0].printed.line, text))
     last = stretches[-1]
     launch = last.launch
     micro_batch = launch.micro_batch if last.has_header and launch.batch else None

@@ -81,10 +81,11 @@ def speed_up(view: View) -> Chart:
         if len(counts) == 1:
             return Chart(key, title, f"Every trial ran on {count_ranks(min(counts), view.device)}.")
         return Chart(key, title, f"No two timed trials differ in their {view.ranks} alone.")
+    fewest = min(gain.reference.gpus for gain in gains.values())
+    gains = {layout: gain for layout, gain in gains.items() if gain.reference.gpus == fewest}  # They share one axis.
     families: dict[Layout, list[tuple[int, float]]] = defaultdict(list)
     for layout, gain in gains.items():
         families[gain.reference].append((layout.gpus, gain.factor))
-    fewest = next(iter(families)).gpus
     counts = {fewest, *(layout.gpus for layout in gains)}
     ticks = sorted(counts)
     chart = figure(

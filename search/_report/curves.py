@@ -113,4 +113,4 @@ def utilization(view: View, findings: Sequence[Finding]) -> Chart:
         chart.add_trace(guide(f"{LEAST_UTILIZATION}%", ends, [LEAST_UTILIZATION] * 2).update(only))
     if not choices:
         return Chart(key, title, "NVML gave no samples.")
-    return Chart(key, title, "From NVML. Start-up and evaluations show as dips.", chart, choices)
+    return Chart(key, title, "From NVML. A pause, such as an evaluation, is one point at its mean.", chart, choices)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from search._folder import standing
 from search._policy.ranking import Projection, Ranking, choose, needed_map50, objective, shortfall
 from search._record import Record
 from search._sweep_file import Goal
@@ -27,6 +28,7 @@ PREDICTIONS = {
 class View:
     folder: Path
     record: Record
+    status: str
     trials: list[Trial]
     goal: Goal
     projections: dict[Layout, Projection]
@@ -119,12 +121,14 @@ class View:
 
 def read_view(folder: Path, record: Record) -> View:
     path = folder / "result.json"
+    status, trials = standing(folder, record)
     try:
         result = json.loads(read_text(path))
         return View(
             folder=folder,
             record=record,
-            trials=record.trials,
+            status=status,
+            trials=trials,
             goal=Goal.model_validate(result["goal"]),
             projections=dict(_projection(trial) for trial in result["trials"] if trial[PREDICTIONS["time"]]),
             caveats=list(result["caveats"]),

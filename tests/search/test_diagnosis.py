@@ -102,12 +102,12 @@ FAULTS = {
     "throttling": (
         {"throttled": lambda rank, done: rank == 3 and done > 0.8},
         {"throttled": lambda rank, done: rank == 3 and done > 0.96},
-        "rank 3 slowed by heat or by its hardware in 20% of the samples. Its clock was between 900 and 1,900 MHz.",
+        "rank 3 slowed by heat or by its hardware for 20% of the time. Its clock was between 900 and 1,900 MHz.",
     ),
     "costly_sync": (
-        {"sync_share_by_rank": [0.15] * 4, "speed": 340},
-        {"sync_share_by_rank": [0.12] * 4, "speed": 352},
-        "spent 15% of its training time synchronising gradients. It ran 3.40× as fast on 4 GPUs as on 1",
+        {"sync_share_by_rank": [0.15] * 4, "speed": 330},
+        {"sync_share_by_rank": [0.15] * 4, "speed": 380},
+        "spent 15% of its training time synchronising gradients. Its layout ran 3.30× as fast on 4 GPUs as on 1",
     ),
     "poor_scaling": (
         {"speed": 300},
@@ -139,6 +139,19 @@ def test_start_up_and_evaluations_are_not_idleness(found_in):
     assert "low_utilization" in found_in(
         (replace(resting, evaluations=[]), [p for p in points if p.unix_time % 5 == 0])
     )
+
+
+def test_a_stall_counts_for_as_long_as_it_lasted(found_in):
+    stalled, points = trace(gpus=1, busy=lambda rank, done: 0 if done == 0.9 else 95)
+    assert found_in((stalled, points)) == {}
+    found = found_in((stalled, [*points, Point("t001", "system/gpu_0_sampled_seconds", 57_600, 97, 90)]))
+    assert "busy for 47% of its training time" in found["low_utilization"].evidence
+    assert "falling_utilization" in found
+
+
+def test_without_a_timing_to_compare_the_all_reduce_speaks_for_itself(found_in):
+    assert "4 GPUs do the work of 3.40" in found_in(trace(sync_share_by_rank=[0.15] * 4))["costly_sync"].evidence
+    assert found_in(trace(sync_share_by_rank=[0.12] * 4)) == {}
 
 
 def test_a_fall_after_a_slow_start_is_found_and_a_rise_is_not(found_in):
@@ -195,7 +208,7 @@ def test_the_note_points_at_loading_where_that_is_most_of_the_gap(found_in):
 
 
 def test_what_could_not_be_checked_is_said(found_in, monkeypatch):
-    assert list(found_in((trace()[0], []))) == ["unchecked"]
+    assert list(found_in(ALONE, (trace()[0], []))) == ["unchecked"]
     assert list(found_in(trace(images_seen=9 * 256, data_wait_share=0.9))) == ["too_short"]
     monkeypatch.setattr(findings, "_MOST_SAMPLES", 1)
     found = found_in(*(trace(f"t00{n}", busy=50) for n in range(5)))
@@ -216,8 +229,10 @@ def test_a_speed_up_compares_like_with_like_and_pools_timings():
         trial("t3", speed=360, layout=(4, 256, 2)),
         trial("t4", speed=250, layout=(4, 64, 2)),
         trial("t5", speed=999, layout=(2, 128, 2), status="diverged"),
+        trial("t6", speed=200, layout=(2, 32, 2)),
     ]
-    assert {layout: gain.factor for layout, gain in speedups(trials).items()} == {Layout(4, 256, 2): 3.6}
+    gains = {layout: (gain.reference.gpus, gain.factor) for layout, gain in speedups(trials).items()}
+    assert gains == {Layout(4, 256, 2): (1, 3.6), Layout(4, 64, 2): (2, 1.25)}
     assert {k: gain.factor for k, gain in speedups(trials, same_global_batch=True).items()} == {Layout(4, 64, 2): 2.5}
     assert [round(expected_speedup(times), 2) for times in (1, 2, 4, 8)] == [1, 1.75, 3.5, 6.55]
 

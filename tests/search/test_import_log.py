@@ -55,7 +55,8 @@ def grep(text, every=1):
 @pytest.mark.parametrize("text", [ALEXEYAB, HANK], ids=["alexeyab", "hank"])
 def test_the_step_is_the_true_count_of_images_and_not_the_printed_one(text):
     run = imported(text)
-    assert (run.gpus, run.global_batch, run.device, run.warnings) == (4, 256, "cuda", [])
+    assert (run.gpus, run.global_batch, run.device) == (4, 256, "cuda")
+    assert ["begins at 76,544 images" in warning for warning in run.warnings] == [True]
     assert curve(run, "loss") == {76800: 2, 77056: 1}
     assert curve(run, "learning_rate") == {76800: 0.01044, 77056: 0.01044}
     assert curve(run, "map50") == {77056: pytest.approx(0.612)}
@@ -89,7 +90,8 @@ def test_a_log_reads_back_as_the_training_that_printed_it(training):
     assert curve(run, "images_per_s") == pytest.approx(dict.fromkeys(seen[3:], size / seconds))
     assert run.latest("data_wait_share") == pytest.approx(training.wait_s / seconds)
     assert run.latest("train_s") == (None if training.start else pytest.approx(training.rounds * seconds))
-    assert (run.warnings, run.subdivisions) == ([], 2 if training.style == "alexeyab" else None)
+    assert ["begins at" in warning for warning in run.warnings] == [True] * bool(training.start)
+    assert run.subdivisions == (2 if training.style == "alexeyab" else None)
 
 
 @given(TRAININGS, st.integers(1, 4))

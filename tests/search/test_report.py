@@ -2,7 +2,6 @@
 
 import csv
 import html
-import json
 import re
 from collections import Counter
 from contextlib import closing
@@ -33,6 +32,12 @@ def plan(tmp_path):
 def rows_of(folder):
     with (folder / "trials.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def test_a_sweep_whose_driver_has_died_is_not_shown_as_running(plan, tmp_path):
+    folder = store_sweep(tmp_path / "out", plan, [(trial("t000", status="running"), [])], status="running")
+    assert 'class="chip interrupted"' in write_report(folder)[0].read_text()
+    assert rows_of(folder)[0]["status"] == "interrupted"
 
 
 def test_the_csv_has_the_numbers_of_the_result(plan, tmp_path, capsys):
@@ -109,7 +114,8 @@ def test_a_sweep_has_a_report_however_it_went(tmp_path, text, trials, status, ex
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1"])
 def test_text_is_no_formula_in_the_csv(tmp_path, name):
     crashed = trial("t001", status="failed", reason='=HYPERLINK("x"),"y";=2')
-    [_, row] = rows_of(written(tmp_path, f"name: {json.dumps(name)}", [BASELINE, crashed]))
+    escaped = "".join(f"\\x{ord(character):02x}" for character in name)
+    [_, row] = rows_of(written(tmp_path, f'name: "{escaped}"', [BASELINE, crashed]))
     assert (row["sweep"], row["reason"]) == (f"'{name}", f"'{crashed.reason}")
 
 

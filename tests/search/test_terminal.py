@@ -62,14 +62,12 @@ def test_a_pipe_gets_a_plain_line_per_event_of_a_resumed_sweep(plan, record_of, 
     display = terminal.ProgressDisplay(plan, record)
     with display.shown():
         display.notify(record.update("t001", status="running", restarts=1))
-        display.notify(record.update("t001", restarts=2, reason="Traceback\nOSError: the node left"))
-        halfway = trial("t001", 0.5, 200, (2, 32, 1), status="running", images_seen=6400, restarts=2)
+        halfway = trial("t001", 0.5, 200, (2, 32, 1), status="running", images_seen=6400, restarts=1)
         for each in (halfway, ended("t001", 0.8, 200, (2, 32, 1)), begun("t002")):
             record.add(each)
             display.notify(each)
     assert capsys.readouterr().out.splitlines() == [
-        "t001 search   resumed: 2 GPUs, batch 32, subdivisions 1, rate 0.001",
-        "t001 search   restarted: OSError: the node left",
+        "t001 search   goes on from 3,200 images: 2 GPUs, batch 32, subdivisions 1, rate 0.001",
         "t001 search   50%: mAP@0.5 0.500, 200 images/s",
         "t001 search   finished: mAP@0.5 0.800, 200 images/s",
         "2 of 4 trials ended, a predicted 75 s left; "
@@ -119,7 +117,7 @@ def test_the_table_can_be_printed_once(capsys):
 
 
 def test_names_cannot_command_the_terminal(tmp_path, capsys):
-    terminal.show_plan(plan_of(tmp_path, r'name: "=[red]é\e]0;x\a\r\x9b"'))
+    terminal.show_plan(plan_of(tmp_path, r'name: "=[red]é\x1b]0;x\x07\x0d\x9b"'))
     terminal.warn("a\x1b[2J\tb")
     shown = capsys.readouterr()
     assert shown.out.startswith(r"Sweep =[red]é\x1b]0;x\x07\r\x9b: up to")

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from trainers._contract import GpuSample
 from trainers._meters.nvml import GpuMonitor
 
 
@@ -38,10 +39,24 @@ def test_a_card_is_found_by_uuid_and_read_in_our_units(monkeypatch, reasons, thr
     monitor.add_energy(10)
     monitor.start()
     deadline = time.monotonic() + 30
-    while not (samples := monitor.drain()) and time.monotonic() < deadline:
+    while not (samples := monitor.drain(last=True)) and time.monotonic() < deadline:
         time.sleep(0.05)
     monitor.close()
     first = samples[0]
     assert (first.images_seen, first.utilization_percent, first.memory_mib) == (64, 90, 3)
     assert (first.power_w, first.energy_j) == (None, 12)
     assert (first.sm_clock_mhz, first.temperature_c, first.throttled) == (1400, 88, throttled)
+
+
+def test_a_stall_becomes_one_sample_even_if_a_report_falls_into_it():
+    def read(images, busy, memory, seconds):
+        monitor.images_seen = images
+        monitor._samples.append(GpuSample(0, 0, images, busy, memory, None, None, seconds=seconds))
+
+    monitor = GpuMonitor(None, rank=0)
+    read(16, 90, 1, 1)
+    read(32, 100, 5, 1)
+    assert [sample.images_seen for sample in monitor.drain(last=False)] == [16]
+    read(32, 0, 2, 9)
+    monitor.images_seen = 48
+    assert monitor.drain(last=False) == [GpuSample(0, 0, 32, 10, 5, None, None, seconds=10)]

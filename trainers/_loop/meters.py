@@ -1,11 +1,8 @@
 """A trial's meters on one rank, and their readings over all ranks."""
 
 import platform
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from trainers._loop.learner import Learner
 from trainers._loop.ranks import Group
 from trainers._meters.memory import PeakMemory
 from trainers._meters.nvml import GpuMonitor
+from trainers._meters.processor import processor_name
 from trainers._meters.speed import SpeedMeter, Totals
 
 # Change it with the trainer's speed or its updates: a sweep never ranks trials of two revisions together.
@@ -49,14 +47,14 @@ class Meters:
                 "nccl": ".".join(map(str, torch.cuda.nccl.version())),
                 "nvidia_driver": self.monitor.driver_version or "unknown",
             }
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name()
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name()
         names = " + ".join(sorted(set(self._group.gather(name))))
         train_s = self.speed.totals.train_s
         return Started(names, learner.precision, self._group.backend, versions, memory, learner.images_seen, train_s)
 
-    def progress(self, learner: Learner, updates: int, loss: float) -> Progress:
-        monitor = self.monitor
-        ranks = self._group.gather(_Reading(self.speed.totals, self._peak_mib(), monitor.energy_j(), monitor.drain()))
+    def progress(self, learner: Learner, updates: int, loss: float, *, last: bool) -> Progress:
+        monitor, samples = self.monitor, self.monitor.drain(last=last)
+        ranks = self._group.gather(_Reading(self.speed.totals, self._peak_mib(), monitor.energy_j(), samples))
         totals = [rank.totals for rank in ranks]
         shares = [share for each in totals if (share := each.sync_share) is not None]
         return Progress(
@@ -94,10 +92,3 @@ def _over_ranks(combine: Callable[[list[float]], float], values: Sequence[float 
     """None unless every rank measured it."""
     measured = [value for value in values if value is not None]
     return combine(measured) if len(measured) == len(values) else None
-
-
-def _processor_name() -> str:
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()

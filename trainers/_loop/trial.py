@@ -172,4 +172,4 @@ class _Trial:
                 yield Request(first, layout.micro_batch, shape)
 
     def _progress(self) -> Progress:
-        return self._meters.progress(self._learner, self._done, self._loss)
+        return self._meters.progress(self._learner, self._done, self._loss, last=self._done == self._updates)

@@ -3,6 +3,10 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
+from statistics import fmean
 from typing import Any
 
 import pynvml
@@ -12,6 +16,8 @@ from trainers._contract import GpuSample
 _SHORTEST_INTERVAL_S = 0.5
 # The interval is this share of the time so far, so that a trial of days leaves thousands of samples.
 _INTERVAL_SHARE = 0.002
+_AVERAGED = ("utilization_percent", "power_w", "sm_clock_mhz", "throttled")
+_PEAKED = ("memory_mib", "temperature_c")
 # A busy card runs at its power limit by design, so that reason is left out.
 _SLOWDOWNS = (
     pynvml.nvmlClocksEventReasonHwSlowdown
@@ -37,6 +43,17 @@ def _temperature(card: Any) -> int:
 
 def _is_throttled(card: Any) -> bool:
     return bool(pynvml.nvmlDeviceGetCurrentClocksEventReasons(card) & _SLOWDOWNS)
+
+
+def _merged(samples: list[GpuSample]) -> GpuSample:
+    """Means over time, so that a stall, in which the images stand still, counts for as long as it lasted."""
+    values: dict[str, Any] = {"seconds": sum(sample.seconds for sample in samples)}
+    for name in (*_AVERAGED, *_PEAKED):
+        if known := [sample for sample in samples if getattr(sample, name) is not None]:
+            readings = [getattr(sample, name) for sample in known]
+            steady = name in _PEAKED or len(set(readings)) == 1
+            values[name] = max(readings) if steady else fmean(readings, [sample.seconds for sample in known])
+    return replace(samples[-1], **values)
 
 
 class GpuMonitor:
@@ -76,14 +93,18 @@ class GpuMonitor:
         if self._first_energy_j is not None:
             self._first_energy_j -= joules
 
-    def drain(self) -> list[GpuSample]:
+    def drain(self, *, last: bool) -> list[GpuSample]:
+        """One sample per `images_seen`, as a curve has one point there. So the present one waits, unless `last`."""
         with self._lock:
-            samples, self._samples = self._samples, []
-        return samples
+            steps = [list(group) for _, group in groupby(self._samples, attrgetter("images_seen"))]
+            waits = not last and steps and steps[-1][0].images_seen == self.images_seen
+            self._samples = steps.pop() if waits else []
+        return list(map(_merged, steps))
 
     def _watch(self) -> None:
-        started = time.monotonic()
-        while not self._closed.wait(max(_SHORTEST_INTERVAL_S, (time.monotonic() - started) * _INTERVAL_SHARE)):
+        started = now = time.monotonic()
+        while not self._closed.wait(max(_SHORTEST_INTERVAL_S, (now - started) * _INTERVAL_SHARE)):
+            before, now = now, time.monotonic()
             sample = GpuSample(
                 rank=self._rank,
                 unix_time=time.time(),
@@ -95,6 +116,7 @@ class GpuMonitor:
                 sm_clock_mhz=self._read(lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM), 1),
                 temperature_c=self._read(_temperature, 1),
                 throttled=self._read(_is_throttled, 1),
+                seconds=now - before,
             )
             with self._lock:
                 self._samples.append(sample)
