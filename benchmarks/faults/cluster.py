@@ -1,0 +1,91 @@
+"""A Ray head without CPUs and two workers with one each, so that a trial of two ranks spans both."""
+
+import secrets
+import sys
+from pathlib import Path
+
+import psutil
+
+from benchmarks.faults.machines import CHECKOUT, Daemon, Machine, Network, title
+from benchmarks.faults.waiting import Stuck, wait_for
+
+HEALTH_CHECKS = {"initial_delay_ms": 1000, "period_ms": 1000, "timeout_ms": 2000, "failure_threshold": 3}
+"""Tighter than Ray's defaults, which take most of a minute to give a silent node up."""
+_PORT = 6379
+_VOLUME_MIB = 64
+# `ray start`, without the API server that asks the cloud providers' metadata addresses.
+_RAY_START = """\
+import ray._private.node, ray.scripts.scripts
+ray._private.node.Node.start_api_server = lambda *_, **__: None
+ray.scripts.scripts.start()
+"""
+_VISIBLE = """\
+import importlib.util, os, sys
+code = [spec.origin for spec in map(importlib.util.find_spec, ["search", "trainers"]) if spec and spec.origin]
+print(*code, *filter(os.path.exists, sys.argv[1:]))
+"""
+_RAYS_OWN = ("ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent")
+
+
+class Cluster:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.head = network.boot("head", [CHECKOUT])
+        self.volume = self.head.add_volume("volume", _VOLUME_MIB)
+        """The head's /tmp/volume."""
+        self.address = f"{self.head.address}:{_PORT}"
+        self._wait(self._start(self.head, "--head", f"--port={_PORT}", "--num-cpus=0", "--include-dashboard=false"))
+        self.workers: list[Machine] = []
+        self.add_workers(2)
+
+    def add_workers(self, count: int) -> None:
+        workers = [self._network.boot("worker") for _ in range(count)]
+        self.workers += workers
+        for daemon in [self._start(worker, f"--address={self.address}", "--num-cpus=1") for worker in workers]:
+            self._wait(daemon)
+
+    def check_isolation(self, *paths: object) -> None:
+        """Raises if a worker can import the product or see one of `paths`, or if a machine has a route out."""
+        for worker in self.workers:
+            if seen := worker.call(sys.executable, "-c", _VISIBLE, CHECKOUT / "search", self.head.disk, *paths).strip():
+                raise Stuck(f"{worker.name} can see {seen}. Install yolosweep as editable, or not at all")
+        for machine in (self.head, *self.workers):
+            if len(routes := machine.call("ip", "route").splitlines()) != 1:
+                raise Stuck(f"{machine.name} has routes beyond its subnet: {routes}")
+
+    def ranks(self) -> list[tuple[Machine, psutil.Process]]:
+        return [
+            (worker, process)
+            for worker in self.workers
+            for process in worker.processes()
+            if title(process).startswith("ray::Rank")
+        ]
+
+    def leftovers(self) -> list[str]:
+        """The processes that are not Ray's own."""
+        return [
+            f"{machine.name}: {text[:100]}"
+            for machine in (self.head, *self.workers)
+            for text in map(title, machine.processes())
+            if text and not _is_rays_own(text)
+        ]
+
+    def _start(self, machine: Machine, *options: str) -> Daemon:
+        command = [sys.executable, "-u", "-c", _RAY_START, *options, f"--node-ip-address={machine.address}"]
+        command += ["--num-gpus=0", f"--object-store-memory={2**28}", "--disable-usage-stats", "--block"]
+        checks = {f"RAY_health_check_{name}": str(value) for name, value in HEALTH_CHECKS.items()}
+        return machine.serve("ray", command, self.environment | checks)
+
+    @staticmethod
+    def _wait(daemon: Daemon) -> None:
+        def started() -> bool:
+            daemon.check()
+            return "Ray runtime started" in daemon.output()
+
+        wait_for("Ray to start", started)
+
+
+def _is_rays_own(text: str) -> bool:
+    programs = map(Path, text.split()[:3])
+    return text.startswith(_RAYS_OWN) or "ray.scripts.scripts" in text or any("ray" in p.parts[:-1] for p in programs)
