@@ -137,7 +137,7 @@ class Store(Service):
         credentials = [{"accessKey": self.key_id, "secretKey": self.key}]
         identity = {"name": "sweep", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
         (machine.disk / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        (machine.disk / "weed").mkdir()
+        (machine.disk / "objects").mkdir()
         self._files = self._client(self.key)
 
     def listing(self) -> list[fs.FileInfo]:
@@ -165,7 +165,7 @@ class Store(Service):
 
     def _serve(self) -> Daemon:
         # Its parts talk to each other on loopback, and only the S3 gateway faces the network.
-        command = [self._weed, "server", "-dir=/tmp/weed", "-ip=127.0.0.1", "-master.telemetry=false"]
+        command = [self._weed, "server", "-dir=/tmp/objects", "-ip=127.0.0.1", "-master.telemetry=false"]
         command += ["-master.peers=none", "-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"]
         command += ["-s3", "-s3.config=/tmp/s3.json", f"-s3.ip.bind={self._machine.address}", "-s3.port.iceberg=0"]
         return self._machine.serve("weed", command, {})
