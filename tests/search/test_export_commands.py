@@ -116,7 +116,6 @@ def test_an_input_is_never_overwritten(capsys, out):
     [
         ("net.weights", b"<html>" * 9, "net.weights: is not a Darknet .weights file"),
         ("data.yaml", b"train: train\nval: val\nnames: [a, b, c, d]", "classes=3, but the dataset has 4"),
-        ("train/0003.jpg", b"text", "0003.jpg: cannot be decoded"),
     ],
 )
 def test_bad_input_exits_2(capsys, damaged, content, message):

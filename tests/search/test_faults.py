@@ -65,11 +65,12 @@ def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(t
 def test_dead_and_frozen_actors_cost_a_trial_nothing_but_time(tmp_path, demo):
     write_demo_sweep(tmp_path, trials=1, gpus=[1], more="recovery: {checkpoint_interval: 1s, stall_timeout: 8s}")
     with started(RUN, tmp_path) as command:
-        faults = [("Rank", psutil.Process.kill), ("Leader", psutil.Process.kill), ("Rank", psutil.Process.suspend)]
+        rank, leader = "ray::Rank", ("ray::Leader", "ray::_Inner")  # The title changes while it takes a step.
+        faults = [(rank, psutil.Process.kill), (leader, psutil.Process.kill), (rank, psutil.Process.suspend)]
         for restarts, (actor, harm) in enumerate(faults):
             before = wait_for(lambda n=restarts: [t for t in recorded(tmp_path / "out") if t.restarts == n])[0]
             wait_for(lambda t=before: checkpointed(tmp_path / "out", "t000") > t.images_seen)
-            [victim] = [p for p in command.processes() if f"ray::{actor}." in " ".join(p.info["cmdline"])]
+            [victim] = [p for p in command.processes() if " ".join(p.info["cmdline"]).startswith(actor)]
             harm(victim)
         output = command.finish()
     result = result_of(tmp_path / "out")
