@@ -27,7 +27,8 @@ def story(tmp_path_factory):
             command.process.send_signal(signal.SIGSTOP)
             running = json.loads(status.finish())
         command.process.kill()
-        command.finish(-9)  # This also waits for all that it started to end.
+        # Ray's two agents hold nothing, and take a minute to give up on the rest.
+        wait_for(lambda: all("Agent" in " ".join(each.info["cmdline"]) for each in command.processes()), 30)
     killed_at, killed, saved = time.time(), recorded(first), checkpointed(first, "t001")
     first.rename(folder)
     with started(yolosweep("status", folder), work) as status:
