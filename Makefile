@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m search.run sweep.yaml --fresh
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

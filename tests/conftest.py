@@ -11,9 +11,19 @@ from trainers._loop.ranks import Group
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # Its threads would spin while they wait for the other worker's core.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(variable, None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a real sweep go to one worker, so that it runs once."""
+    for item in items:
+        if {"demo", "story"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("demo"))
 
 
 def pytest_runtest_setup(item):
