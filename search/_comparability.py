@@ -41,7 +41,8 @@ def refuse_other_conditions(device: str, before: Mapping[str, str], now: Mapping
     for key, name in named.items():
         old, new = (".".join(facts.get(key, "").split(".")[:2]) for facts in (before, now))
         if old != new:
-            raise _refusal(f"{name} is {now[key]} for {trial_id}, and was {before[key]}")
+            advice = "; on a cluster, take the other model's nodes out" if key == "device_name" else ""
+            raise _refusal(f"{name} is {now[key]} for {trial_id}, and was {before[key]}{advice}")
 
 
 def _refusal(changes: str) -> InputError:

@@ -51,7 +51,7 @@ class Conductor:
         self._running: dict[str, _Attempt] = {}
         self._setbacks: Counter[str] = Counter()
         self._conditions = next((trial.environment for trial in record.trials if trial.environment), None)
-        self._mark_interrupted()
+        mark_interrupted(record)
         self._checkpoints.drop_settled(record.trials)
         self._queue = TrialQueue(plan, record)
 
@@ -86,8 +86,10 @@ class Conductor:
             case Progress() | Evaluated() if report.images_seen >= self._last_image(trial_id):
                 attempt.held.append(report)
             case Progress() | Evaluated():
+                # A trial that has gone back to a checkpoint has passed this rung before.
+                judged = self._record.trial(trial_id).map50_at(report.images_seen) is not None
                 self._measured(trial_id, report)
-                if isinstance(report, Evaluated):
+                if isinstance(report, Evaluated) and not judged:
                     self._judge(trial_id, report.images_seen)
             case Checkpoint():
                 self._checkpoints.keep(trial_id, report.images_seen, report.content)
@@ -137,15 +139,9 @@ class Conductor:
     def interrupt(self) -> None:
         """Records alone: the terminal may be gone."""
         self._record.set_facts(elapsed_s=self._queue.elapsed_s)
-        for trial_id in self._mark_interrupted():
+        for trial_id in mark_interrupted(self._record):
             if self._backup:
                 self._backup.save_soon(trial_id)
-
-    def _mark_interrupted(self) -> list[str]:
-        running = [trial.id for trial in self._record.trials if trial.status == "running"]
-        for trial_id in running:
-            self._record.update(trial_id, status="interrupted", ended_at=time.time())
-        return running
 
     def _last_image(self, trial_id: str) -> int:
         return self._plan.schedule.snapped(self._record.trial(trial_id).global_batch).images
@@ -177,9 +173,11 @@ class Conductor:
             self._end(trial_id, "pruned", reason)
 
     def _lost(self, trial_id: str, lost: Lost) -> None:
-        self._running[trial_id].held.clear()
-        retries = self._plan.sweep.recovery.retries
-        if lost.status != "failed" or self._setbacks[trial_id] >= (min(1, retries) if lost.raised else retries):
+        attempt, retries = self._running[trial_id], self._plan.sweep.recovery.retries
+        attempt.held.clear()
+        # A trial with a checkpoint has fitted before, so another process may hold its memory for the moment.
+        final = lost.status != "failed" and not attempt.checkpoint
+        if final or self._setbacks[trial_id] >= (min(1, retries) if lost.raised else retries):
             self._end(trial_id, lost.status, lost.reason)
             return
         warn(f"{trial_id} will be tried again: {lost.summary}")
@@ -204,6 +202,13 @@ class Conductor:
             self._backup.save_now(trial.id)
         self._results.write()
         self._notify(trial)
+
+
+def mark_interrupted(record: Record) -> list[str]:
+    running = [trial.id for trial in record.trials if trial.status == "running"]
+    for trial_id in running:
+        record.update(trial_id, status="interrupted", ended_at=time.time())
+    return running
 
 
 def _changes(trial: Trial, report: Progress | Evaluated) -> dict[str, Any]:

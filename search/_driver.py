@@ -1,12 +1,13 @@
 """Sees one run of a sweep through, and leaves its folder, its storage and MLflow in order however it ends."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from search import _terminal as terminal
-from search._conductor import Conductor
+from search._conductor import Conductor, mark_interrupted
 from search._diagnosis import diagnose
 from search._errors import SweepError
 from search._folder import naming_a_full_disk, reserve
@@ -44,8 +45,18 @@ def drive(
     if not earlier or earlier["mlflow"]["tracking_uri"] != store.public_uri:
         experiment = open_experiment(store, plan.sweep.name)[1]
         described = {**described, "mlflow": {"tracking_uri": store.public_uri, "experiment_id": experiment}}
-    with naming_a_full_disk(folder), opened(origin, described) as (record, backup):
+    with naming_a_full_disk(folder), opened(origin, described, partial(_close_runs, store)) as (record, backup):
         _Run(plan, record, folder, store, backup).go(staged, ray)
+
+
+def _close_runs(store: Store, folder: Path) -> None:
+    """Of a sweep whose driver was killed, and that nobody will resume."""
+    with suppress(InputError), closing(Record(folder)) as record:
+        if record.facts["status"] == "running":
+            record.set_facts(status="interrupted", reason="The sweep was set aside by --fresh.")
+            mark_interrupted(record)
+            earlier = record.facts["mlflow"]["tracking_uri"]
+            Mirror(store if store.public_uri == earlier else Store(earlier), record, terminal.warn).close([], 0)
 
 
 class _Run:

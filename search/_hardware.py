@@ -54,6 +54,8 @@ class Demand:
     ranks: int
     cpus: int
     """Per rank."""
+    fewest: int = 1
+    """With fewer ranks than this, the sweep cannot begin."""
 
 
 def count_ranks(count: int, device: Device) -> str:

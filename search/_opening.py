@@ -3,8 +3,8 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from typing import Any
 from search import _terminal as terminal
 from search._folder import claimed, holds_sweep, set_aside
 from search._inputs import Inputs
-from search._record import Record
+from search._record import FILE_NAME, Record
 from search._storage.backup import Backup
 from search._storage.copy import Copy
-from search._storage.lease import Holder, Lease, outwait, read_holder
+from search._storage.lease import Holder, Lease, outwait, read_holder, seat_of
 from search._storage.location import open_storage, reaching
 from search._storage.objects import Objects
 from trainers._errors import bad_input
@@ -24,6 +24,8 @@ from trainers._errors import bad_input
 @dataclass(frozen=True)
 class Origin:
     folder: Path
+    stamp: int | None
+    """When the folder's record had last changed. The wait for devices lies between that look and the claim."""
     storage: Objects | None = None
     holder: Holder | None = None
     """The storage's last driver."""
@@ -35,14 +37,15 @@ class Origin:
 
 def find_origin(inputs: Inputs, folder: Path, fresh: bool) -> tuple[Inputs, Origin]:
     """Changes nothing. A sweep keeps the name that it began with, which names its experiment and its copy."""
-    facts = None
+    facts, trials = None, []
     if holds_sweep(folder) and not fresh:
         with closing(Record(folder)) as record:
-            facts = record.facts
+            facts, trials = record.facts, record.trials
         inputs = replace(inputs, sweep=inputs.sweep.model_copy(update={"name": facts["sweep"]["name"]}))
     storage = open_storage(inputs, folder)
+    origin = Origin(folder, _stamp(folder), storage, facts=facts)
     if storage is None:
-        return inputs, Origin(folder, facts=facts)
+        return inputs, origin
     with reaching(storage.place):
         try:
             holder = read_holder(storage)
@@ -50,26 +53,40 @@ def find_origin(inputs: Inputs, folder: Path, fresh: bool) -> tuple[Inputs, Orig
             if not facts:
                 raise
             holder = None  # The store is down, and the folder is enough to go on.
-        if holder is None or (facts and holder.driver in facts["drivers"]):
-            return inputs, Origin(folder, storage, holder, facts)
+        if holder is None:
+            return inputs, origin
         if facts and facts["sweep_id"] != holder.sweep_id:
             cause = f"holds another sweep than {storage.place} does"
             remedy = "Give a new --out to go on with that one, or another storage to go on with this one"
             raise bad_input(folder, None, cause, remedy)
-        outwait(storage, holder)
-        stored = None if fresh else Copy(storage, holder.sweep_id).facts()
-        return inputs, Origin(folder, storage, holder, stored, fetch=not fresh)
+        known, copy = facts and holder.driver in facts["drivers"], Copy(storage, holder.sweep_id)
+        # Only the holder's own folder shows by its lock that it has ended. This one may be a copy, and an old one.
+        if not (known and holder.seat == seat_of(folder)):
+            outwait(storage, holder)
+        if known and not copy.is_ahead_of(trials):
+            return inputs, replace(origin, holder=holder)
+        return inputs, replace(origin, holder=holder, facts=None if fresh else copy.facts(), fetch=not fresh)
+
+
+def _stamp(folder: Path) -> int | None:
+    with suppress(OSError):
+        return (folder / FILE_NAME).stat().st_mtime_ns
+    return None
 
 
 @contextmanager
-def opened(origin: Origin, described: Mapping[str, Any]) -> Iterator[tuple[Record, Backup | None]]:
-    """Holds the folder, and the storage if there is one, for this driver."""
+def opened(
+    origin: Origin, described: Mapping[str, Any], abandon: Callable[[Path], None]
+) -> Iterator[tuple[Record, Backup | None]]:
+    """Holds the folder, and the storage if there is one, for this driver. `abandon` hears where --fresh put a sweep."""
     folder, storage, driver = origin.folder, origin.storage, uuid.uuid4().hex
     facts = dict(origin.facts or {"sweep_id": uuid.uuid4().hex, "status": "running", "started_at": time.time()})
     predecessors = [*facts.get("drivers", []), *([origin.holder.driver] if origin.holder else [])]
     facts |= {**described, "drivers": [*dict.fromkeys(predecessors), driver]}
-    lease = Lease(storage, facts["sweep_id"], driver, predecessors) if storage else None
+    lease = Lease(storage, Holder(facts["sweep_id"], driver, None, seat_of(folder)), predecessors) if storage else None
     with claimed(folder):
+        if _stamp(folder) != origin.stamp:
+            raise bad_input(folder, None, "another run has used this folder meanwhile", "Run the same command again")
         if origin.facts and not origin.fetch:
             record = Record(folder)
             record.set_facts(**described, drivers=facts["drivers"])
@@ -81,6 +98,8 @@ def opened(origin: Origin, described: Mapping[str, Any]) -> Iterator[tuple[Recor
                     lease.renew()
             if aside := set_aside(folder):
                 terminal.say(f"The folder's earlier content is now in {os.path.relpath(aside)}")
+                if not origin.fetch:
+                    abandon(aside)
             record = _fetch(storage, folder, facts) if storage and origin.fetch else Record.create(folder, facts)
         with closing(record):
             yield record, Backup(storage, lease, folder, record, terminal.warn) if storage and lease else None

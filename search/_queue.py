@@ -27,7 +27,9 @@ class TrialQueue:
         """Why fewer trials ran than the budget allows."""
 
         trials = record.trials
-        self._again = [trial.id for trial in trials if trial.status in UNSETTLED and trial.gpus <= self.capacity]
+        # One that never began is given up if the budget has since been lowered to below it.
+        wanted = (trial for trial in trials if trial.environment or int(trial.id[1:]) < plan.sweep.budget.trials)
+        self._again = [trial.id for trial in wanted if trial.status in UNSETTLED]
         self._roles = {trial.role for trial in trials}
         searched = [int(trial.id[1:]) for trial in trials if trial.role == "search"]
         self._searched = len(searched)
@@ -41,7 +43,7 @@ class TrialQueue:
 
     @property
     def empty(self) -> bool:
-        if self._again:
+        if self._fitting_again():
             return False
         if not (self._waiting or self._closed):
             self._waiting = self._choose()
@@ -53,8 +55,8 @@ class TrialQueue:
         free = self.capacity - sum(trial.gpus for trial in running)
         if free <= 0 or len(running) == self._plan.sweep.max_concurrent or self.empty:
             return None
-        if self._again:
-            trial = next((trial for trial in map(self._record.trial, self._again) if trial.gpus <= free), None)
+        if again := self._fitting_again():
+            trial = next((trial for trial in again if trial.gpus <= free), None)
             if trial:
                 self._again.remove(trial.id)
             return trial and replace(trial, status="running", reason=None, ended_at=None, restarts=trial.restarts + 1)
@@ -73,6 +75,9 @@ class TrialQueue:
         self._failures_in_a_row = self._failures_in_a_row + 1 if status == "failed" else 0
         if status in ("oom", "diverged", "failed") or self._out_of_time():
             self._waiting = None  # It may be ruled out now.
+
+    def _fitting_again(self) -> list[Trial]:
+        return [trial for trial in map(self._record.trial, self._again) if trial.gpus <= self.capacity]
 
     def _choose(self) -> tuple[Role, Candidate] | None:
         plan = self._plan

@@ -153,11 +153,17 @@ class Record:
                 raise
 
     def _store(self, trial: Trial, points: Iterable[Point]) -> Trial:
-        with self._writing():
-            _write_trial(self._database, trial, points)
-        self._trials[trial.id] = trial
-        for watcher in self._watchers:
-            watcher.add(trial.id)
+        try:
+            with self._writing():
+                _write_trial(self._database, trial, points)
+            self._trials[trial.id] = trial
+        except KeyboardInterrupt:  # It may have come after the commit, and what we remember must not undo that.
+            for (text,) in self._database.execute("SELECT json FROM trials WHERE id = ?", [trial.id]):
+                self._trials[trial.id] = Trial(**json.loads(text))
+            raise
+        finally:
+            for watcher in self._watchers if trial.id in self._trials else ():
+                watcher.add(trial.id)
         return trial
 
 

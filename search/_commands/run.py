@@ -19,6 +19,7 @@ from search._provenance import describe
 from search._ray import cluster
 from search._ray.job import lasting
 from search._sweep_file import Sweep
+from trainers._contract import Device
 from trainers._data.staging import Manifest
 from trainers._errors import bad_input
 
@@ -71,10 +72,12 @@ def main(
 
 def _demand(sweep: Sweep, earlier: Mapping[str, Any] | None, gpus: int | None, cpus: int | None) -> Demand:
     """Unless told, room for the baseline, or for the widest trial of a sweep that is under way."""
-    ranks = gpus or cpus or sweep.recipe.gpus
+    fewest = sweep.recipe.gpus
+    ranks = gpus or cpus or fewest
+    asked: Device | None = "cuda" if gpus else "cpu" if cpus else None
     if earlier is None:
-        return Demand("cuda" if gpus else "cpu" if cpus else None, None, ranks, sweep.cpus_per_gpu or 1)
+        return Demand(asked, None, ranks, sweep.cpus_per_gpu or 1, fewest)
     if earlier["status"] != "finished" and not (gpus or cpus):
         ranks = max(ranks, *earlier["sweep"]["search"]["gpus"])
     hardware = earlier["hardware"]
-    return Demand(hardware["device"], hardware["model"], ranks, earlier["sweep"]["cpus_per_gpu"])
+    return Demand(asked or hardware["device"], hardware["model"], ranks, earlier["sweep"]["cpus_per_gpu"], fewest)

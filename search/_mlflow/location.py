@@ -13,8 +13,13 @@ from search._ray.job import lasting
 
 _DEFAULT_URI = "sqlite:///mlruns/mlflow.db"
 _SQLITE = "sqlite:///"
-# Up to the last @ of the address: a password may hold a slash that nobody has escaped.
 _CREDENTIALS = re.compile(r"(?<=://)\S*@")
+# Nobody escapes a password. So an @ ends the credentials, unless it lies in the query of a whole address.
+_ADDRESS = re.compile(
+    r"(?P<scheme>\w[\w+]*://)(?:(?P<user>.*?)@)??"
+    r"(?P<place>(?:[\w.-]*|\[[\w:.]*\])(?::\d+)?(?:/[^?@]*)?)(?:\?(?P<query>[\w.-]+=.*|[^@]*))?",
+    re.DOTALL,
+)
 _SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 
@@ -36,7 +41,10 @@ class Store:
 
     @property
     def public_uri(self) -> str:
-        return self.uri if self.database else _CREDENTIALS.sub("", self.uri).partition("?")[0]
+        if self.database or "://" not in self.uri:
+            return self.uri
+        parts = _ADDRESS.fullmatch(self.uri)
+        return parts["scheme"] + parts["place"] if parts else f"{self.uri.partition('://')[0]}://..."
 
     @property
     def database(self) -> Path | None:
@@ -56,9 +64,9 @@ class Store:
 
     def without_secrets(self, error: Exception) -> str:
         text = _CREDENTIALS.sub("", str(error).replace(self.uri, self.public_uri))
-        secrets = [found[0][:-1].partition(":")[2] for found in _CREDENTIALS.finditer(self.uri)]
-        secrets += [] if self.database else re.findall(r"=([^&]+)", self.uri.partition("?")[2])
-        secrets += [os.environ.get(name, "") for name in _SECRET_VARIABLES]
+        secrets = [os.environ.get(name, "") for name in _SECRET_VARIABLES]
+        if not self.database and (parts := _ADDRESS.fullmatch(self.uri)):
+            secrets += [(parts["user"] or "").partition(":")[2], *re.findall(r"=([^&]+)", parts["query"] or "")]
         for secret in filter(None, secrets):
             text = text.replace(secret, "***").replace(unquote(secret), "***")
         return " ".join(text.split())[:300]

@@ -75,7 +75,9 @@ class Mirror:
             self._copy()
             record = self._record
             for trial in record.trials:
-                self._runs[trial.id].send_summaries(summaries[trial.id], trial.images_seen, time.time())
+                # MLflow may have the score of an attempt whose end was lost with its head.
+                values = {**summaries[trial.id], "map50": trial.map50, "map50_95": trial.map50_95}
+                self._runs[trial.id].send_summaries(values, trial.images_seen, time.time())
             place = {key: value for key, value in record.facts["mlflow"].items() if key != "model_uri"}
             if model:
                 from search._mlflow.model import log_winner  # It takes seconds to import.

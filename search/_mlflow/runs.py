@@ -51,6 +51,9 @@ class TrackedRun:
         new_tags = [RunTag(*tag) for tag in tags.items() if self._tags.get(tag[0]) != tag[1]]
         if metrics or new_params or new_tags:
             self._client.log_batch(self.id, metrics, new_params, new_tags)
+        for metric in metrics:
+            if metric.key not in self._latest or metric.step > self._latest[metric.key].step:
+                self._latest[metric.key] = metric
         self._params |= set(params)
         self._tags |= tags
         for key in _REVOCABLE:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import ray
 
+from search._errors import SweepError
 from search._hardware import Demand, Hardware, Node, count_ranks
 from trainers._contract import Device
 
@@ -45,8 +46,8 @@ def live_hardware(device: Device | None = None, model: str | None = None) -> Har
 def await_hardware(demand: Demand, seconds: float, say: Callable[[str], None]) -> Hardware:
     """What there is when the demand is met or the time is up. An autoscaler sees the demand meanwhile."""
 
-    def met(hardware: Hardware) -> bool:
-        return demand.device in (None, hardware.device) and hardware.ranks(demand.cpus) >= demand.ranks
+    def met(hardware: Hardware, ranks: int = demand.ranks) -> bool:
+        return demand.device in (None, hardware.device) and hardware.ranks(demand.cpus) >= ranks
 
     if met(hardware := live_hardware(demand.device, demand.model)):
         return hardware
@@ -61,6 +62,11 @@ def await_hardware(demand: Demand, seconds: float, say: Callable[[str], None]) -
         ray.util.remove_placement_group(group)
     if met(hardware):
         return hardware
+    if not met(hardware, demand.fewest):
+        raise SweepError(
+            f"the cluster had no room for {wanted}{f' ({demand.model})' if demand.model else ''} within {seconds:g} s "
+            "(recovery.wait_for_devices). Nothing was changed: run the same command again when the nodes are there."
+        )
     return replace(hardware, notes=(*hardware.notes, f"the cluster never had room for {wanted}"))
 
 

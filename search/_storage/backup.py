@@ -93,7 +93,10 @@ class Backup:
             checkpoints, trial = self._checkpoints.of(trial_id), self._record.trial(trial_id)
             there = self._files_of(trial_id)
             if trial.status == "finished":
-                self._save_file(weights_path(self._folder, trial_id), there)
+                weights = weights_path(self._folder, trial_id)
+                if self._name(weights) in there and self._copy.ended_at(trial_id) != trial.ended_at:
+                    there.discard(self._name(weights))  # Those are of an attempt whose end was lost.
+                self._save_file(weights, there)
             self._copy.save_trial(trial, self._record.points(trial_id))
             for path in checkpoints[-1:]:
                 self._save_file(path, there)

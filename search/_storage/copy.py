@@ -4,14 +4,15 @@ So saving a trial costs the same however many came before it.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from search._record import FORMAT, Point, Record
 from search._storage.objects import Objects
-from search._trial import Trial
+from search._trial import UNSETTLED, Trial
 from trainers._errors import bad_input
 from trainers._files import write_atomically
 
@@ -42,6 +43,21 @@ class Copy:
 
     def facts(self) -> dict[str, Any]:
         return dict(self._load(_FACTS)["facts"])
+
+    def ended_at(self, trial_id: str) -> float | None:
+        """None unless the copy has this trial with a result."""
+        name = f"{_TRIALS}/{trial_id}.json"
+        if (content := self._objects.get(f"{self._root}/{name}")) is None:
+            return None
+        with suppress(ValueError, KeyError, TypeError):
+            trial = json.loads(content)["trial"]
+            return None if trial["status"] in UNSETTLED else float(trial["ended_at"])
+        return None
+
+    def is_ahead_of(self, trials: Iterable[Trial]) -> bool:
+        """It has a result that they lack."""
+        stored = {Path(name).stem for name in self._objects.names(f"{self._root}/{_TRIALS}")}
+        return any(map(self.ended_at, stored - {trial.id for trial in trials if trial.status not in UNSETTLED}))
 
     def restore(self, folder: Path, facts: Mapping[str, Any]) -> Record:
         """The record comes last, so that a folder that has one is whole."""

@@ -4,9 +4,11 @@ A driver shows that it lives by rewriting the lease. Others watch for that, so n
 """
 
 import json
+import socket
 import time
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from search._storage.objects import Objects
 from trainers._errors import bad_input
@@ -22,13 +24,19 @@ class Holder:
     driver: str
     beat: float | None
     """None once it has let go."""
+    seat: str
+    """Its machine and folder."""
+
+
+def seat_of(folder: Path) -> str:
+    return f"{socket.gethostname()}:{folder.resolve()}"
 
 
 def read_holder(objects: Objects) -> Holder | None:
     content = objects.get(_NAME)
     try:
         values = json.loads(content) if content else None
-        return Holder(values["sweep_id"], values["driver"], values["beat"]) if values else None
+        return Holder(values["sweep_id"], values["driver"], values["beat"], values["seat"]) if values else None
     except (ValueError, KeyError, TypeError) as error:
         remedy = "Restore it, or choose another storage"
         raise bad_input(f"{objects.place}/{_NAME}", None, "is not a file of ours", remedy) from error
@@ -44,14 +52,14 @@ def outwait(objects: Objects, holder: Holder) -> None:
             raise bad_input(objects.place, None, "another driver is running the sweep here", remedy)
 
 
-class Superseded(Exception):
+class Superseded(OSError):
     """Another driver took the lease while we could not renew it."""
 
 
 class Lease:
-    def __init__(self, objects: Objects, sweep_id: str, driver: str, predecessors: Collection[str]) -> None:
-        self._objects, self._sweep_id, self._driver = objects, sweep_id, driver
-        self._known = {driver, *predecessors}
+    def __init__(self, objects: Objects, holder: Holder, predecessors: Collection[str]) -> None:
+        self._objects, self._holder = objects, holder
+        self._known = {holder.driver, *predecessors}
         self._checked = -float("inf")
         self.lost = False
 
@@ -73,4 +81,4 @@ class Lease:
     def _write(self, beat: float | None) -> None:
         self._checked = -float("inf")
         self.check()
-        self._objects.put(_NAME, json.dumps(asdict(Holder(self._sweep_id, self._driver, beat))).encode())
+        self._objects.put(_NAME, json.dumps(asdict(replace(self._holder, beat=beat))).encode())

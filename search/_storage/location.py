@@ -28,8 +28,7 @@ def open_storage(inputs: Inputs, folder: Path) -> Objects | None:
     if not re.fullmatch(r"s3://[\w.-]+(/(?!\.\.?(/|$))[^/?@]+)*/?", written):
         remedy = "Write s3://BUCKET/PREFIX, and set AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         raise inputs.file.error(["storage"], "storage must be a path, or an S3 address without credentials", remedy)
-    with reaching(written):
-        return Bucket(f"{written.rstrip('/')}/{name}")
+    return Bucket(f"{written.rstrip('/')}/{name}")
 
 
 @contextmanager

@@ -150,6 +150,25 @@ def test_running_out_of_memory_is_not_retried(sweep_of):
     assert conductor.exhausted
 
 
+def test_a_trial_that_has_fitted_before_is_retried_when_memory_runs_out(sweep_of):
+    sweep = sweep_of(f"{ONE_BATCH}\nbudget: {{trials: 1}}")
+    trial = sweep.conductor.start_next()
+    for report in (Checkpoint(16, b"state"), Lost("failed", "the node died")):
+        sweep.conductor.receive(trial.id, report)
+    while sweep.conductor.start_next():
+        sweep.conductor.receive(trial.id, Lost("oom", "out of memory"))
+    assert [(each.status, each.restarts) for each in sweep.record.trials] == [("oom", 3)]
+
+
+def test_a_trial_that_goes_back_is_not_judged_again_at_a_rung(sweep_of):
+    conductor = sweep_of(f"{ONE_BATCH}\nbudget: {{trials: 2}}").conductor
+    baseline, early = (conductor.start_next().id for _ in range(2))
+    assert conductor.receive(early, evaluated(3200, 0.2))
+    conductor.receive(early, Lost("failed", "the node died"))
+    conductor.receive(baseline, evaluated(3200, 0.8))
+    assert conductor.receive(conductor.start_next().id, evaluated(3200, 0.2))
+
+
 def test_a_trials_score_is_that_of_the_attempt_whose_weights_are_kept(sweep_of):
     sweep = sweep_of(f"{ONE_BATCH}\nbudget: {{trials: 1}}")
     trial = sweep.conductor.start_next()

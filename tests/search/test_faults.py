@@ -160,10 +160,15 @@ def test_a_trial_spans_the_nodes_of_a_cluster_that_stays_up(tmp_path):
     local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
     local |= {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
     local |= {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}  # PyTorch's TCP store looks its peers up.
-    write_sweep(tmp_path, "search: {gpus: [1, 2, 3]}\nbudget: {trials: 2, images: 640}")
+    write_sweep(
+        tmp_path, "search: {gpus: [1, 2, 3]}\nbudget: {trials: 2, images: 640}\nrecovery: {wait_for_devices: 1s}"
+    )
     with started([sys.executable, "-c", cluster], tmp_path, local) as nodes:
         wait_for(lambda: "ready" in nodes.output)
-        with started([*RUN, "--address", f"127.0.0.1:{port}"], tmp_path, local) as command:
+        with started([*RUN, "--address", f"127.0.0.1:{port}", "--wait-for-gpus", "2"], tmp_path, local) as command:
+            assert "the cluster had no room for 2 GPUs within 1 s" in command.finish(1)
+        assert not (tmp_path / "out").exists()
+        with started(RUN, tmp_path, local | {"RAY_ADDRESS": f"127.0.0.1:{port}"}) as command:
             assert "there is room for 2 CPU ranks, not for 3" in command.finish()
         assert sum(process.name() == "raylet" for process in nodes.processes()) == 2
     trials = result_of(tmp_path / "out")["trials"]

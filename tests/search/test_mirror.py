@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import pytest
 from mlflow import MlflowClient
 
+from search._driver import _close_runs
 from search._mlflow.location import Store
 from search._mlflow.mirror import Mirror, open_experiment
 from search._record import Record
@@ -82,6 +83,12 @@ def test_a_call_whose_answer_is_lost_repeats_nothing(tracked, store, monkeypatch
     )
 
 
+def test_a_killed_sweep_that_is_set_aside_leaves_no_run_running(tracked, store, tmp_path):
+    assert tracked.mirror.catch_up()
+    _close_runs(store, tmp_path)
+    assert [run.info.status for run in runs_of(tracked).values()] == ["KILLED"] * 2
+
+
 def test_a_record_that_is_behind_mlflow_repeats_no_step_and_leaves_no_stray_run(tracked, store, tmp_path):
     facts, baseline = tracked.record.facts, tracked.record.trial("t000")
     tracked.conductor.start_next()
@@ -142,10 +149,14 @@ def test_the_description_holds_no_markup(tracked):
         "postgresql://me:hunter2/x@127.0.0.1/db",
         "postgresql://me:hunter2%21@127.0.0.1/db",
         "postgresql://127.0.0.1/db?user=me&password=hunter2",
+        "postgresql://127.0.0.1/db?user=me&password=hunter2@hunter3",
+        "postgresql://me:hunter2 hunter3@127.0.0.1/db",
+        "postgresql://me:hunter2?a=b@127.0.0.1/db",
+        "postgresql://me:hunter2@hunter3@127.0.0.1/db",
     ],
 )
 def test_a_password_is_in_no_address_or_message(uri):
     store = Store(uri)
     assert store.public_uri.endswith(("://127.0.0.1/mlflow", "://127.0.0.1/db"))
-    password = unquote(re.search("hunter2[^@]*", uri)[0])
+    password = unquote(re.search("hunter2.*?(?=@127|$)", uri)[0])
     assert "hunter" not in store.without_secrets(OSError(f"{uri} refused; bad port '{password}'"))

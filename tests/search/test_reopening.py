@@ -1,6 +1,7 @@
 """Later runs of a sweep, from its folder or from storage, driven by made-up reports in place of Ray."""
 
 import json
+import os
 import shutil
 import sqlite3
 import time
@@ -20,9 +21,9 @@ from search._plan import make_plan
 from search._provenance import describe
 from search._ray.job import lasting
 from search._results import Results
-from search._storage import lease
+from search._storage import lease, objects
 from search._trial import Lost
-from tests.search.commands import result_of, write_sweep
+from tests.search.commands import result_of, wait_for, write_sweep
 from tests.search.reports import ONE_BATCH, evaluated, finish, progress
 from tests.support import demo_text
 from trainers._contract import Checkpoint
@@ -50,7 +51,7 @@ def run(tmp_path):
         described = describe(plan, Manifest.of(inputs.project.dataset))
         if origin.facts:
             refuse_changes(inputs, origin.facts, described)
-        with opened(origin, described | {"mlflow": {}}) as (record, backup):
+        with opened(origin, described | {"mlflow": {}}, lambda aside: None) as (record, backup):
             results = Results(plan, record, origin.folder)
             conductor = Conductor(plan, record, results, lambda trial: None, backup)
             yield SimpleNamespace(plan=plan, record=record, results=results, conductor=conductor, backup=backup)
@@ -137,7 +138,8 @@ def test_a_smaller_machine_keeps_the_controls_and_says_what_must_wait(run, tmp_p
     result = result_of(tmp_path / "out")
     assert [trial["status"] for trial in result["trials"]] == ["finished", "interrupted", "finished"]
     assert result["caveats"][0] == "These need more than the 2 GPUs that were left, and wait for a later run: t001."
-    with run("budget: {trials: 3}", gpus=8, cpus=32) as sweep:
+    with run("budget: {trials: 3}", gpus=2, cpus=32) as sweep:
+        sweep.conductor.see_capacity(8)
         assert (sweep.conductor.start_next().gpus, sweep.conductor.start_next()) == (4, None)
 
 
@@ -226,6 +228,55 @@ def test_a_folder_that_storage_has_overtaken_is_brought_up_to_date(run, tmp_path
             names = [trial.id for trial in sweep.record.trials]
     assert names == ["t000", "t001", "t002"]
     assert (tmp_path / "old.old1" / "sweep.db").exists()
+
+
+def test_an_old_copy_of_the_folder_undoes_nothing(run, tmp_path):
+    with run(STORED) as sweep:
+        trial = sweep.conductor.start_next()
+        shutil.copytree(tmp_path / "out", tmp_path / "copy")
+        finish(sweep.conductor, trial, 0.8)
+        play(sweep.conductor, 1)
+        finished = sweep.record.trials
+    with run(STORED, "copy") as sweep:
+        assert sweep.record.trials == finished
+
+
+def test_weights_whose_trial_never_ended_in_storage_are_replaced(run, tmp_path):
+    with run(STORED) as sweep:
+        sweep.conductor.start_next()
+        (path := tmp_path / "store/sweep" / sweep.record.facts["sweep_id"] / "trials/t000.weights").parent.mkdir()
+        path.write_bytes(b"of the lost attempt")
+    with run(STORED, "elsewhere") as sweep:
+        play(sweep.conductor, 1)
+    assert path.read_bytes() == b"t000"
+
+
+def test_a_shared_path_that_blocks_counts_as_down(tmp_path, monkeypatch):
+    monkeypatch.setattr(objects, "_PATH_TIMEOUT_S", 0.5)
+    storage = objects.SharedPath(tmp_path)
+    os.mkfifo(tmp_path / "blocked")
+    for call in (lambda: storage.get("blocked"), lambda: storage.put("later", b"1")):
+        with pytest.raises(OSError, match="does not answer"):
+            call()
+    assert not (tmp_path / "later").exists()
+    (tmp_path / "blocked").write_bytes(b"")
+    assert wait_for(lambda: storage.put("later", b"1") or storage.get("later")) == b"1"
+
+
+def test_a_folder_that_was_used_during_the_wait_for_devices_is_left_alone(run, tmp_path):
+    _, origin = find_origin(read_inputs(write_sweep(tmp_path, "")), tmp_path / "out", False)
+    with run(""):
+        pass
+    with pytest.raises(InputError, match="used this folder meanwhile"), opened(origin, {}, pytest.fail):
+        pass
+
+
+def test_lowering_the_budget_again_gives_up_a_trial_that_never_began(run):
+    for trials in (1, 2):
+        with run(f"{ONE_BATCH}\nbudget: {{trials: {trials}}}") as sweep:
+            play(sweep.conductor) if trials == 1 else sweep.conductor.start_next()
+    with run(f"{ONE_BATCH}\nbudget: {{trials: 1}}") as sweep:
+        assert sweep.conductor.exhausted
 
 
 def test_a_sweep_goes_on_while_storage_is_down_and_catches_it_up(run, tmp_path, capsys):

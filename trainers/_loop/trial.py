@@ -25,7 +25,8 @@ from trainers._meters.nvml import GpuMonitor
 _START_UP_UPDATES = 3
 _REPORTS = 50
 _MOST_UPDATES_PER_REPORT = 100
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc|Insufficient memory")
+_CARD_IS_FULL = re.compile(r"CUDA.*out of memory|ALLOC_FAILED|OutOfMemoryError")
+_HOST_IS_FULL = re.compile(r"out of memory|can't allocate memory|bad_alloc|Insufficient memory|MemoryError")
 _NO_SHARED_MEMORY = re.compile(r"shared memory ?\(shm\)|out of shared memory|unable to write to file </torch_")
 
 
@@ -52,7 +53,8 @@ def train(
         if _NO_SHARED_MEMORY.search(str(error)):
             remedy = "Enlarge it (docker run --shm-size 2g), or lower cpus_per_gpu"
             raise bad_input("/dev/shm", None, "is too small for the image loaders", remedy) from error
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        # For a GPU rank, the host's memory says nothing about the micro-batch.
+        if (_CARD_IS_FULL if on_gpu else _HOST_IS_FULL).search(f"{type(error).__name__}: {error}"):
             raise OutOfMemory(str(error).strip().partition("\n")[0][:300] or "out of memory") from error
         raise
 
