@@ -113,6 +113,7 @@ class Conductor:
         """Call often. Raises if the sweep cannot go on."""
         if self._backup:
             self._backup.check()
+        self._results.follow(changed=False)
         if self._queue.elapsed_s - self._record.facts.get("elapsed_s", 0) > _CLOCK_S:
             self._record.set_facts(elapsed_s=self._queue.elapsed_s)
         now, limit = time.monotonic(), max(self._plan.sweep.recovery.wait_for_devices, _SHORTEST_WAIT_S)
@@ -200,7 +201,7 @@ class Conductor:
     def _publish(self, trial: Trial) -> None:
         if self._backup:
             self._backup.save_now(trial.id)
-        self._results.write()
+        self._results.follow(changed=True)
         self._notify(trial)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from textwrap import indent
 
@@ -20,12 +21,15 @@ from trainers._files import read_bytes, write_atomically
 RESULT = "result.json"
 _BEST_CFG, _BEST_WEIGHTS = "best.cfg", "best.weights"
 _FORMAT = 1
+# A long sweep rewrites its result less often, so that the share of the time that this takes stays level.
+_PROMPT_TRIALS, _DELAY_S_PER_TRIAL = 100, 0.002
 
 
 class Results:
     def __init__(self, plan: Plan, record: Record, folder: Path) -> None:
         self._plan, self._record, self.folder = plan, record, folder
         self._texts: dict[str, tuple[Trial, str]] = {}
+        self._is_behind, self._next_write = False, 0.0
 
     def ranking(self) -> Ranking:
         return rank(self._record.trials, self._plan.workload, self._plan.sweep.goal)
@@ -90,8 +94,16 @@ class Results:
         gaps = project.dataset.darknet_gaps
         return command, departures + darknet_caveats(project.recipe, layout, fork, gaps=gaps, weights=weights)
 
+    def follow(self, *, changed: bool) -> None:
+        """Call after each change, and often in between."""
+        self._is_behind |= changed
+        if self._is_behind and time.monotonic() >= self._next_write:
+            self.write()
+
     def write(self) -> None:
         plan, facts, trials = self._plan, self._record.facts, self._record.trials
+        self._is_behind = False
+        self._next_write = time.monotonic() + _DELAY_S_PER_TRIAL * (len(trials) - _PROMPT_TRIALS)
         roles = {trial.role: trial.id for trial in trials}
         command, departures = self.handover() or (None, [])
         document = {
@@ -111,7 +123,7 @@ class Results:
             "recipe_images": plan.workload.images,
             "mlflow": facts["mlflow"],
         }
-        # This runs twice per trial, so the text of each trial and of each layout's predictions is made once.
+        # This runs often, so the text of each trial and of each layout's predictions is made once.
         predicted = {layout: _members(self._predicted(each)) for layout, each in self.ranking().projections.items()}
         unknown = _members(self._predicted(None))
         entries = (

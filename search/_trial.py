@@ -1,6 +1,7 @@
 """What is known about one trial. The field names are those of result.json and MLflow."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal
 
 from trainers._contract import Device, Layout
@@ -9,6 +10,8 @@ Role = Literal["baseline", "linear", "search"]
 Status = Literal["running", "finished", "pruned", "oom", "diverged", "failed", "interrupted"]
 UNSETTLED = ("running", "interrupted", "failed")
 """A later run takes these up again. The others are results, and never change."""
+# Ranking asks every trial for its layout, and making one is slow.
+_layout = cache(Layout)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +57,7 @@ class Trial:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.gpus, self.global_batch, self.subdivisions)
+        return _layout(self.gpus, self.global_batch, self.subdivisions)
 
     def map50_at(self, images: int) -> float | None:
         """From the evaluation after the update that reached `images`."""

@@ -74,7 +74,7 @@ def objective(trial: Trial, projections: dict[Layout, Projection], goal: Goal) -
     """Lower is better. None where it was not measured."""
     if goal.optimize == "map":
         return None if trial.map50 is None else -trial.map50
-    return getattr(projections[trial.layout], goal.optimize) if trial.layout in projections else None
+    return getattr(projections.get(trial.layout), goal.optimize, None)
 
 
 def needed_map50(standard: Trial | None, goal: Goal) -> float:
@@ -86,22 +86,24 @@ def shortfall(trial: Trial, standard: Trial | None, goal: Goal) -> float:
     return needed_map50(standard, goal) - (trial.map50 or 0) - _ROUNDING
 
 
+def _reaching(trials: Sequence[Trial], standard: Trial | None, goal: Goal) -> list[Trial]:
+    """The finished trials without a `shortfall`."""
+    needed = needed_map50(standard, goal)
+    return [trial for trial in trials if trial.status == "finished" and needed - (trial.map50 or 0) - _ROUNDING <= 0]
+
+
 def rank(trials: Sequence[Trial], workload: Workload, goal: Goal) -> Ranking:
     return choose(trials, project(trials, workload, goal), goal)
 
 
 def choose(trials: Sequence[Trial], projections: dict[Layout, Projection], goal: Goal) -> Ranking:
-    learned = [trial for trial in trials if trial.status == "finished" and shortfall(trial, None, goal) <= 0]
+    learned = _reaching(trials, None, goal)
     standard = max(learned, key=lambda trial: (trial.role == "baseline", trial.map50), default=None)
-    qualified = [
-        trial
-        for trial in learned
-        if shortfall(trial, standard, goal) <= 0 and objective(trial, projections, goal) is not None
-    ]
+    qualified = (each for each in _reaching(learned, standard, goal) if objective(each, projections, goal) is not None)
 
     def order(trial: Trial) -> tuple[float | None, bool, float, float]:
         # On a tie the recipe stays as it is.
-        time = projections[trial.layout].time if trial.layout in projections else math.inf
+        time = known.time if (known := projections.get(trial.layout)) else math.inf
         return objective(trial, projections, goal), trial.role != "baseline", -(trial.map50 or 0), time
 
     return Ranking(projections, standard, min(qualified, key=order, default=None))

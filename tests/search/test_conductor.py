@@ -214,3 +214,15 @@ def test_timings_under_other_conditions_are_refused(sweep_of, other, words):
     assert conductor.receive(third, Started("H100", "bf16", "nccl", {"torch": "2.11.1+cu130"}))
     with pytest.raises(InputError, match=words):
         conductor.receive(second, other)
+
+
+def test_the_result_of_a_long_sweep_follows_with_a_delay(sweep_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("search._results._PROMPT_TRIALS", -10_000)
+    conductor = sweep_of(ONE_BATCH).conductor
+    for _ in range(2):
+        conductor.start_next()
+    assert len(result_of(tmp_path)["trials"]) == 1
+    later = time.monotonic() + 30
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    conductor.tick()
+    assert len(result_of(tmp_path)["trials"]) == 2
