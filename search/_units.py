@@ -10,6 +10,10 @@ _MOST_NAMES = 5
 _LONGEST_LINE = 300
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+
+
 def rounded(value: float | None) -> str:
     return "-" if value is None else f"{value:,.{0 if value >= 100 else 1}f}"
 

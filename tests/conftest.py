@@ -12,7 +12,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # Its threads would spin while they wait for the other worker's core.
+    # Threads, here and in a rank, would spin while they wait for the other worker's core.
+    torch.set_num_threads(1)
+    os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(variable, None)

@@ -11,6 +11,7 @@ from search._hardware import Hardware, Node, count_ranks
 from search._inputs import Inputs, read_inputs
 from search._plan import Plan, make_plan
 from search._terminal import say, warn
+from search._units import counted
 from trainers._darknet.layers import Convolution
 from trainers._data.dataset import Dataset
 
@@ -63,7 +64,8 @@ def _understood(plan: Plan) -> Iterator[str]:
     architecture, weights = project.architecture, project.weights
     channels, height, width = architecture.input
     convolutions = sum(isinstance(layer, Convolution) for layer in architecture.layers)
-    yield f"Sweep     {plan.sweep.name}: up to {plan.sweep.budget.trials} trials of {plan.schedule.images:,} images"
+    trials = counted(plan.sweep.budget.trials, "trial")
+    yield f"Sweep     {plan.sweep.name}: up to {trials} of {plan.schedule.images:,} images"
     yield (
         f"Baseline  {count_ranks(layout.gpus, 'cuda')}, global batch {layout.global_batch}, subdivisions "
         f"{layout.subdivisions}, rate {plan.baseline.learning_rate:g}, {project.recipe.schedule.images:,} images"

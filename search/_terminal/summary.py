@@ -10,7 +10,7 @@ from search._plan import Plan
 from search._policy.ranking import Ranking
 from search._terminal.lines import say
 from search._trial import Trial
-from search._units import COSTS, cost_of, rounded, some_of
+from search._units import COSTS, cost_of, counted, rounded, some_of
 
 _WIDEST = 100
 
@@ -18,10 +18,11 @@ _WIDEST = 100
 def show_plan(plan: Plan) -> None:
     dataset = plan.inputs.project.dataset
     say(
-        f"Sweep {plan.sweep.name}: up to {plan.sweep.budget.trials} trials of {plan.schedule.images:,} images "
-        f"over {len(plan.space.layouts)} layouts, on {count_ranks(plan.capacity, plan.hardware.device)}"
+        f"Sweep {plan.sweep.name}: up to {counted(plan.sweep.budget.trials, 'trial')} of {plan.schedule.images:,} images "
+        f"over {counted(len(plan.space.layouts), 'layout')}, on {count_ranks(plan.capacity, plan.hardware.device)}"
     )
-    say(f"{len(dataset.train):,} training and {len(dataset.val):,} validation images, {len(dataset.classes)} classes")
+    classes = counted(len(dataset.classes), "class", "classes")
+    say(f"{len(dataset.train):,} training and {len(dataset.val):,} validation images, {classes}")
 
 
 def result_table(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:

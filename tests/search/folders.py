@@ -9,12 +9,10 @@ from search._record import Record
 from tests.support import DEMO_CFG, ROOT
 
 
-def write_demo_sweep(folder, trials, gpus=None, more=""):
-    """Its controls are the demo's, down to the cores of a rank."""
+def write_demo_sweep(folder, trials, more=""):
+    """Its controls are the demo's, down to the cores of a rank, which set the order of sums."""
     keys = yaml.safe_load((ROOT / "sweep.yaml").read_text()) | {"cfg": str(DEMO_CFG)} | (yaml.safe_load(more) or {})
     keys["budget"]["trials"] = trials
-    if gpus:
-        keys["search"] |= {"gpus": gpus, "global_batch": [16]}
     (folder / "sweep.yaml").write_text(yaml.safe_dump(keys))
 
 

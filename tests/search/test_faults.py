@@ -8,12 +8,14 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 from mlflow import MlflowClient
 
+from search._record import Record
 from tests.search.commands import result_of, started, wait_for, write_sweep, yolosweep
 from tests.search.folders import checkpointed, has_trained, recorded, weights_of, write_demo_sweep
 from tests.support import demo_text
@@ -37,7 +39,7 @@ def test_out_of_memory_is_an_outcome_that_rules_out_layouts(tmp_path):
         "[shortcut]", "[upsample]\nstride=23\n[route]\nlayers=-2\n[shortcut]"
     )
     sweep = "search: {gpus: [1], global_batch: [2, 1024], subdivisions: [1]}\nbudget: {trials: 3, images: 1024}"
-    write_sweep(tmp_path, f"{sweep}\nmax_concurrent: 1", cfg.replace("from=-2", "from=-4"))
+    write_sweep(tmp_path, f"{sweep}\nmax_concurrent: 1\ncpus_per_gpu: 1", cfg.replace("from=-2", "from=-4"))
     limit = (4 * 2**30,) * 2
     with started(RUN, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, limit)) as command:
         command.finish()
@@ -63,7 +65,9 @@ def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(t
 
 
 def test_dead_and_frozen_actors_cost_a_trial_nothing_but_time(tmp_path, demo):
-    write_demo_sweep(tmp_path, trials=1, gpus=[1], more="recovery: {checkpoint_interval: 1s, stall_timeout: 8s}")
+    with closing(Record(demo.folder)) as record:
+        alone = f"search: {{gpus: [1], global_batch: [16]}}\ncpus_per_gpu: {record.facts['sweep']['cpus_per_gpu']}"
+    write_demo_sweep(tmp_path, trials=1, more=f"{alone}\nrecovery: {{checkpoint_interval: 1s, stall_timeout: 8s}}")
     with started(RUN, tmp_path) as command:
         rank, leader = "ray::Rank", ("ray::Leader", "ray::_Inner")  # The title changes while it takes a step.
         faults = [(rank, psutil.Process.kill), (leader, psutil.Process.kill), (rank, psutil.Process.suspend)]
@@ -75,6 +79,7 @@ def test_dead_and_frozen_actors_cost_a_trial_nothing_but_time(tmp_path, demo):
         output = command.finish()
     result = result_of(tmp_path / "out")
     assert (outcomes(result), result["trials"][0]["restarts"]) == ([("baseline", "finished")], 3)
+    assert "up to 1 trial of 12,800 images" in output
     assert "t000 will be tried again: a rank was silent for 8 s" in output
     assert " goes on from 0 images" not in output
     assert "raylet" not in output
