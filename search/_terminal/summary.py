@@ -17,8 +17,9 @@ _WIDEST = 100
 
 def show_plan(plan: Plan) -> None:
     dataset = plan.inputs.project.dataset
+    trials = counted(plan.sweep.budget.trials, "trial")
     say(
-        f"Sweep {plan.sweep.name}: up to {counted(plan.sweep.budget.trials, 'trial')} of {plan.schedule.images:,} images "
+        f"Sweep {plan.sweep.name}: up to {trials} of {plan.schedule.images:,} images "
         f"over {counted(len(plan.space.layouts), 'layout')}, on {count_ranks(plan.capacity, plan.hardware.device)}"
     )
     classes = counted(len(dataset.classes), "class", "classes")
