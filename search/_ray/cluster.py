@@ -10,7 +10,8 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import AbstractContextManager, chdir, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -45,7 +46,7 @@ def started(hardware: Hardware) -> Iterator[None]:
     with _connection():
         # Without a dashboard, Ray's API server is left with usage statistics as its only job. It asks the
         # cloud providers' metadata addresses even when those are off, and no setting keeps it from starting.
-        with mock.patch("ray._private.node.Node.start_api_server"), chdir(_CODE):
+        with mock.patch("ray._private.node.Node.start_api_server"), _daemons_apart(), chdir(_CODE):
             ray.init(
                 address="local",
                 num_cpus=node.cpus,
@@ -86,6 +87,16 @@ def _connection() -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def _daemons_apart() -> AbstractContextManager[object]:
+    """Out of our process group, which `timeout` and a closed terminal signal as a whole.
+
+    Ray ends a driver on the spot when its object store goes first. The kernel still ends the daemons when we die.
+    """
+    from ray._private import services
+
+    return mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
 
 
 def _our_code() -> dict[str, list[str]]:

@@ -111,10 +111,15 @@ def test_a_full_disk_stops_the_sweep_cleanly(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_an_interrupted_sweep_leaves_nothing_running(tmp_path, number):
     write_sweep(tmp_path, "search: {gpus: [1]}\nbudget: {images: 10000000}\nmax_concurrent: 1")
-    with started(RUN, tmp_path) as command:
+    # Under nohup, the driver would inherit an ignored SIGHUP and respect it.
+    with started(RUN, tmp_path, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as command:
         wait_for(lambda: result_of(tmp_path / "out") and has_trained(tmp_path / "out", "t000"))
         with started([*RUN, "--fresh"], tmp_path) as second:
             assert "another process is running the sweep" in second.finish(2)
+        # If the signal reached Ray's daemons too, their end would race the driver's clean-up.
+        assert [found.pid for found in command.processes() if os.getpgid(found.pid) == command.process.pid] == [
+            command.process.pid
+        ]
         # As `timeout` does it: the driver, and then all of its process group.
         command.process.send_signal(number)
         os.killpg(command.process.pid, number)
