@@ -6,7 +6,6 @@ The head and a worker are machines of `benchmarks.faults`, with no route out. It
 """
 
 import json
-import secrets
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.faults.machines import CHECKOUT, Machine, Network
+from benchmarks.faults.ray_node import await_ray, new_credentials, start_ray
 from benchmarks.faults.waiting import Stuck, wait_for
 from trainers._data.demo import demo_dataset
 
@@ -25,14 +25,11 @@ search: {gpus: [1, 2]}
 budget: {trials: 2}
 recovery: {checkpoint_interval: 1s}
 """
-_ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+_ENVIRONMENT = new_credentials()
 
 
 def _start(machine: Machine, environment: dict[str, str], *options: str) -> None:
-    command = ["ray", "start", *options, f"--node-ip-address={machine.address}", "--num-cpus=1", "--block"]
-    command += ["--disable-usage-stats", f"--object-store-memory={2**28}"]
-    daemon = machine.serve("ray", command, _ENVIRONMENT | environment | {"PYTHONUNBUFFERED": "1"})
-    wait_for("Ray to start", lambda: daemon.check() or "Ray runtime started" in daemon.output())
+    await_ray(start_ray(machine, ["ray", "start"], _ENVIRONMENT | environment, *options, "--num-cpus=1"))
 
 
 def _job(head: Machine, verb: str, *arguments: str) -> str:

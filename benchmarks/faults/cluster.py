@@ -1,13 +1,13 @@
 """A Ray head without CPUs and two workers with one each, so that a trial of two ranks spans both."""
 
-import secrets
 import sys
 from pathlib import Path
 
 import psutil
 
 from benchmarks.faults.machines import CHECKOUT, Daemon, Machine, Network, title
-from benchmarks.faults.waiting import Stuck, wait_for
+from benchmarks.faults.ray_node import await_ray, new_credentials, start_ray
+from benchmarks.faults.waiting import Stuck
 
 HEALTH_CHECKS = {"initial_delay_ms": 1000, "period_ms": 1000, "timeout_ms": 2000, "failure_threshold": 3}
 """Tighter than Ray's defaults, which take most of a minute to give a silent node up."""
@@ -30,12 +30,12 @@ _RAYS_OWN = ("ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent")
 class Cluster:
     def __init__(self, network: Network) -> None:
         self._network = network
-        self.environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.environment = new_credentials()
         self.head = network.boot("head", [CHECKOUT])
         self.volume = self.head.add_volume("volume", _VOLUME_MIB)
         """The head's /tmp/volume."""
         self.address = f"{self.head.address}:{_PORT}"
-        self._wait(self._start(self.head, "--head", f"--port={_PORT}", "--num-cpus=0", "--include-dashboard=false"))
+        await_ray(self._start(self.head, "--head", f"--port={_PORT}", "--num-cpus=0", "--include-dashboard=false"))
         self.workers: list[Machine] = []
         self.add_workers(2)
 
@@ -43,7 +43,7 @@ class Cluster:
         workers = [self._network.boot("worker") for _ in range(count)]
         self.workers += workers
         for daemon in [self._start(worker, f"--address={self.address}", "--num-cpus=1") for worker in workers]:
-            self._wait(daemon)
+            await_ray(daemon)
 
     def check_isolation(self, *paths: object) -> None:
         """Raises if a worker can import the product or see one of `paths`, or if a machine has a route out."""
@@ -72,18 +72,8 @@ class Cluster:
         ]
 
     def _start(self, machine: Machine, *options: str) -> Daemon:
-        command = [sys.executable, "-u", "-c", _RAY_START, *options, f"--node-ip-address={machine.address}"]
-        command += ["--num-gpus=0", f"--object-store-memory={2**28}", "--disable-usage-stats", "--block"]
         checks = {f"RAY_health_check_{name}": str(value) for name, value in HEALTH_CHECKS.items()}
-        return machine.serve("ray", command, self.environment | checks)
-
-    @staticmethod
-    def _wait(daemon: Daemon) -> None:
-        def started() -> bool:
-            daemon.check()
-            return "Ray runtime started" in daemon.output()
-
-        wait_for("Ray to start", started)
+        return start_ray(machine, [sys.executable, "-c", _RAY_START], self.environment | checks, *options)
 
 
 def _is_rays_own(text: str) -> bool:
