@@ -29,7 +29,7 @@ def main(sweep_file: Path, as_json: bool) -> None:
     for line in (*_understood(plan), "", *_boxes_by_class(inputs.project.dataset), ""):
         say(line)
     count = len(plan.warnings)
-    doubts = f", with {count} warning{'s' * (count > 1)}" if count else ""
+    doubts = f", with {counted(count, 'warning')}" if count else ""
     say(f"The input can be used{doubts}. The hardware was not looked at: `yolosweep doctor` does that.")
 
 

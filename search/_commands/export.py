@@ -7,6 +7,7 @@ from search._machine import usable_cpus
 from search._output import write_output
 from search._terminal import say
 from search._trained import read_trained
+from search._units import counted
 from trainers._errors import InputError
 from trainers._export.formats import FORMATS, ExportError, require
 
@@ -23,8 +24,7 @@ def main(cfg: Path, weights: Path, kind: str, data: str | None, out: Path) -> No
         exported = exporter.export(kind)
     except ExportError as error:
         raise SweepError(f"{kind} cannot be exported: {error}") from error
-    count = len(exporter.images)
-    pictures = f"{count} {'validation' if dataset else 'generated'} image{'s' * (count > 1)}"
+    pictures = counted(len(exporter.images), "validation image" if dataset else "generated image")
     if not exported.check.passed:
         remedy = "`yolosweep latency` shows what that costs in mAP"
         if FORMATS[kind].rounded:

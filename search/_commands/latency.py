@@ -12,6 +12,7 @@ from search._machine import usable_cpus
 from search._mlflow.location import Store
 from search._terminal import say
 from search._trained import read_trained
+from search._units import counted
 from trainers._export.formats import FORMATS
 from trainers._files import read_bytes
 
@@ -100,7 +101,7 @@ def _notes(document: Mapping[str, Any]) -> Iterator[str]:
     )
     yield f"mAP: {document['images']:,} validation images."
     yield (
-        f"Hardware: {machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}, "
+        f"Hardware: {machine['cpu']}, {counted(machine['threads'], 'thread')}, "
         f"{machine['gpu'] or 'no GPU'}. Load average before: {machine['load_average']}."
     )
     yield "Versions: " + ", ".join(f"{name} {version}" for name, version in document["versions"].items()) + "."
