@@ -36,7 +36,9 @@ def ours(tmp_path, monkeypatch):
 
 
 def test_it_trains_a_scaled_cfg_from_our_weights_to_the_last_image(ours, demo_data):
-    text = demo_text(batch=4, learning_rate="2e-5 # low", burn_in=2, max_batches=12, steps="8,10 # 2/3, 5/6")
+    # Debian's build crashes if it exits while it still loads the next batch. At this size an update outlasts that.
+    size = {"width": 256, "height": 256}
+    text = demo_text(batch=4, learning_rate="2e-5 # low", burn_in=2, max_batches=12, steps="8,10 # 2/3, 5/6", **size)
     Path("net.cfg").write_bytes(text.encode("utf-16"))
     assert main(["scale", "net.cfg", "--from-gpus", "2", "--gpus", "1", "--fork", "alexeyab", "-o", "one.cfg"]) == 0
     Path("list").write_text("".join(f"{image}\n" for image in sorted(demo_data.parent.glob("val/*.jpg"))[:8]))
