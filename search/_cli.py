@@ -62,13 +62,18 @@ def _parser() -> argparse.ArgumentParser:
         target.add_argument("--tracking-uri", metavar="URI", help=text)
         target.add_argument("--experiment", default=experiment, metavar="NAME", help=f"default: {experiment}")
 
+    def cluster_flags(target: argparse.ArgumentParser) -> None:
+        text = "join this Ray cluster (default: RAY_ADDRESS, else start one)"
+        target.add_argument("--address", metavar="RAY", help=text)
+        wanted = target.add_mutually_exclusive_group()
+        text = "first wait until the cluster has N GPUs"
+        wanted.add_argument("--wait-for-gpus", type=_count, metavar="N", help=text)
+        wanted.add_argument("--wait-for-cpus", type=_count, metavar="N", help="the same for N CPU ranks")
+
     run = command("run", "run a sweep, or resume it")
     run.add_argument("sweep_file", type=Path, metavar="SWEEP")
     run.add_argument("--out", type=Path, metavar="DIR", help="where results go (default: sweeps/<name>)")
-    run.add_argument("--address", metavar="RAY", help="join this Ray cluster (default: RAY_ADDRESS, else start one)")
-    wanted = run.add_mutually_exclusive_group()
-    wanted.add_argument("--wait-for-gpus", type=_count, metavar="N", help="first wait until the cluster has N GPUs")
-    wanted.add_argument("--wait-for-cpus", type=_count, metavar="N", help="the same for a sweep on N CPU ranks")
+    cluster_flags(run)
     run.add_argument("--fresh", action="store_true", help="set aside the sweep in DIR, deleting nothing")
 
     init = command("init", "write a starter sweep.yaml here")
@@ -77,6 +82,11 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", "read all of a sweep's input, and train nothing")
     check.add_argument("sweep_file", type=Path, metavar="SWEEP")
     json_flag(check)
+
+    profile = command("profile", "measure the speed and memory of each layout")
+    profile.add_argument("sweep_file", type=Path, metavar="SWEEP")
+    cluster_flags(profile)
+    json_flag(profile)
 
     doctor = command("doctor", "verify the driver, CUDA, cuDNN, NCCL and each GPU")
     doctor.add_argument("sweep_file", type=Path, nargs="?", metavar="SWEEP", help="test the devices that it chooses")

@@ -62,6 +62,8 @@ class TrialSpec:
     """The most training time between two checkpoints, unless one update takes longer."""
     pulse_s: float = math.inf
     """The usual longest silence between reports. Start-up, an evaluation or one update may take longer."""
+    snapshots: bool = False
+    """Whether each evaluation reports the weights that it scored."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,8 @@ class Evaluated:
     images_seen: int
     score: Score
     eval_s: float
+    weights: bytes = field(default=b"", repr=False)
+    """A `.weights` file, on the first rank and if the spec asks for `snapshots`."""
 
 
 @dataclass(frozen=True)

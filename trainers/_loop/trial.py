@@ -150,7 +150,7 @@ class _Trial:
 
     def _finished(self) -> Finished:
         learner, group = self._learner, self._group
-        weights = b"" if group.rank else learner.network.weights(learner.images_seen).to_bytes()
+        weights = self._weights()
         if self._project.recipe.augmentation.random:  # No one input size stands for the trial.
             return Finished(weights)
         speed = group.gather(self._meters.speed.totals.images_per_s or 0)[0]
@@ -162,7 +162,12 @@ class _Trial:
         if not calibrate(learner, self._stream, self._spec, self._group):
             return None
         score = validate(learner, self._project, self._spec, self._group)
-        return Evaluated(learner.images_seen, score, max(self._group.gather(time.perf_counter() - began)))
+        seconds = max(self._group.gather(time.perf_counter() - began))
+        return Evaluated(learner.images_seen, score, seconds, self._weights() if self._spec.snapshots else b"")
+
+    def _weights(self) -> bytes:
+        learner = self._learner
+        return b"" if self._group.rank else learner.network.weights(learner.images_seen).to_bytes()
 
     def _requests(self, done: int, stop: int) -> Iterator[Request]:
         spec, layout = self._spec, self._spec.layout

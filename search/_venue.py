@@ -1,0 +1,63 @@
+"""Where a command's ranks run: on this machine, or on a Ray cluster that it joins."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
+
+from search._hardware import Demand, Hardware
+from search._inputs import Inputs
+from search._interrupts import raise_on_signals
+from search._machine import local_hardware
+from search._ray import cluster
+from search._sweep_file import Sweep
+from trainers._contract import Device
+from trainers._errors import bad_input
+
+
+class Venue(NamedTuple):
+    hardware: Hardware
+    ray: AbstractContextManager[object]
+    """Ray is usable inside it, and leaving it ends every rank."""
+    local: bool
+
+
+def find_venue(
+    stack: ExitStack,
+    inputs: Inputs,
+    earlier: Mapping[str, Any] | None,
+    address: str | None,
+    wait_for_gpus: int | None,
+    wait_for_cpus: int | None,
+    say: Callable[[str], None],
+) -> Venue:
+    """A cluster is joined at once, until `stack` closes. `earlier` holds the facts of a sweep that is under way."""
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    if address == "local":
+        if wait_for_gpus or wait_for_cpus:
+            flag = "--wait-for-gpus" if wait_for_gpus else "--wait-for-cpus"
+            raise bad_input(flag, None, "is for a cluster", "Give --address, or leave it out")
+        hardware = local_hardware(inputs.sweep.devices, inputs.file)
+        return Venue(hardware, cluster.started(hardware), local=True)
+    if inputs.sweep.devices is not None:
+        cause = "devices chooses this machine's GPUs, and a cluster's are Ray's to choose"
+        raise inputs.file.error(["devices"], cause, "Remove it, or run without --address and RAY_ADDRESS")
+    stack.enter_context(cluster.joined(address))
+    raise_on_signals()
+    from search._ray.nodes import await_hardware
+
+    demand = _demand(inputs.sweep, earlier, wait_for_gpus, wait_for_cpus)
+    return Venue(await_hardware(demand, inputs.sweep.recovery.wait_for_devices, say), stack, local=False)
+
+
+def _demand(sweep: Sweep, earlier: Mapping[str, Any] | None, gpus: int | None, cpus: int | None) -> Demand:
+    """Unless told, room for the baseline, or for the widest trial of a sweep that is under way."""
+    fewest = sweep.recipe.gpus
+    ranks = gpus or cpus or fewest
+    asked: Device | None = "cuda" if gpus else "cpu" if cpus else None
+    if earlier is None:
+        return Demand(asked, None, ranks, sweep.cpus_per_gpu or 1, fewest)
+    if earlier["status"] != "finished" and not (gpus or cpus):
+        ranks = max(ranks, *earlier["sweep"]["search"]["gpus"])
+    hardware = earlier["hardware"]
+    return Demand(asked or hardware["device"], hardware["model"], ranks, earlier["sweep"]["cpus_per_gpu"], fewest)
