@@ -15,6 +15,11 @@ _MOST_NAMED = 5
 _SPLITS = {"train": "training", "val": "validation"}
 
 
+class Incomparable(InputError):
+    changes: str
+    """The message's first sentence, which names them."""
+
+
 def refuse_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """`before` and `now` are a sweep's facts."""
     changes = list(_cfg_changes(parse_cfg(before["cfg"], inputs.cfg.path), inputs.cfg))
@@ -47,7 +52,9 @@ def refuse_other_conditions(device: str, before: Mapping[str, str], now: Mapping
 
 def _refusal(changes: str) -> InputError:
     remedy = "Undo that, or add --fresh to set the sweep aside and start again"
-    return InputError(f"{changes}. The sweep's earlier trials could not be compared with new ones. {remedy}.")
+    error = Incomparable(f"{changes}. The sweep's earlier trials could not be compared with new ones. {remedy}.")
+    error.changes = changes
+    return error
 
 
 def _cfg_changes(before: Cfg, now: Cfg) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from trainers._contract import Device, Layout
 
-Role = Literal["baseline", "linear", "search"]
+Role = Literal["baseline", "linear", "search", "train"]
 Status = Literal["running", "finished", "pruned", "oom", "diverged", "failed", "interrupted"]
 UNSETTLED = ("running", "interrupted", "failed")
 """A later run takes these up again. The others are results, and never change."""
