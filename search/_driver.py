@@ -12,7 +12,7 @@ from search._diagnosis import diagnose
 from search._errors import SweepError
 from search._folder import naming_a_full_disk, reserve
 from search._interrupts import raise_on_signals
-from search._mlflow.location import Store, ui_command
+from search._mlflow.location import Store, command_line, ui_command
 from search._mlflow.mirror import Mirror, open_experiment
 from search._opening import Origin, opened
 from search._plan import Plan
@@ -36,30 +36,41 @@ def drive(
     ray: AbstractContextManager[object],
 ) -> None:
     """Ray is usable inside `ray`, and leaving it ends every rank. `staged` is for ranks on other machines."""
+    folder = origin.folder
+    store, described = open_store(plan, origin, described)
+    with naming_a_full_disk(folder), opened(origin, described, partial(close_runs, store)) as (record, backup):
+        Run(plan, record, folder, store, backup).go(staged, ray)
+
+
+def open_store(
+    plan: Plan, origin: Origin, described: Mapping[str, Any], usual: str | None = None
+) -> tuple[Store, Mapping[str, Any]]:
+    """MLflow's store, and `described` with its place. A first run takes the `usual` one unless another is named."""
     folder, earlier = origin.folder, origin.facts
-    store = Store.named(plan.sweep.tracking_uri, earlier["mlflow"]["tracking_uri"] if earlier else None)
+    store = Store.named(plan.sweep.tracking_uri, earlier["mlflow"]["tracking_uri"] if earlier else usual)
     if store.database and store.database.resolve().is_relative_to(folder.resolve()):
-        cause = f"the MLflow store would lie inside the sweep's folder {folder}, which --fresh sets aside"
+        cause = f"the MLflow store would lie inside the {origin.noun}'s folder {folder}, which --fresh sets aside"
         raise bad_input(store.database, None, cause, "Choose another tracking_uri or another --out")
     # A store that has worked before is down. Any other is more likely misnamed.
     if not earlier or earlier["mlflow"]["tracking_uri"] != store.public_uri:
         experiment = open_experiment(store, plan.sweep.name)[1]
         described = {**described, "mlflow": {"tracking_uri": store.public_uri, "experiment_id": experiment}}
-    with naming_a_full_disk(folder), opened(origin, described, partial(_close_runs, store)) as (record, backup):
-        _Run(plan, record, folder, store, backup).go(staged, ray)
+    return store, described
 
 
-def _close_runs(store: Store, folder: Path) -> None:
+def close_runs(store: Store, folder: Path, mirror: type[Mirror] = Mirror, noun: str = "sweep") -> None:
     """Of a sweep whose driver was killed, and that nobody will resume."""
     with suppress(InputError), closing(Record(folder)) as record:
         if record.facts["status"] == "running":
-            record.set_facts(status="interrupted", reason="The sweep was set aside by --fresh.")
+            record.set_facts(status="interrupted", reason=f"The {noun} was set aside by --fresh.")
             mark_interrupted(record)
             earlier = record.facts["mlflow"]["tracking_uri"]
-            Mirror(store if store.public_uri == earlier else Store(earlier), record, terminal.warn).close([], 0)
+            mirror(store if store.public_uri == earlier else Store(earlier), record, terminal.warn).close([], 0)
 
 
-class _Run:
+class Run:
+    _NOUN = "sweep"
+
     def __init__(self, plan: Plan, record: Record, folder: Path, store: Store, backup: Backup | None) -> None:
         self._plan, self._record, self._folder, self._backup = plan, record, folder, backup
         self._results = Results(plan, record, folder)
@@ -85,15 +96,14 @@ class _Run:
         self._summarize(files)
         if lacking := [name for name, whole in (("MLflow", tracked), ("storage", saved)) if not whole]:
             raise SweepError(
-                f"the sweep finished and {self._folder} is whole, but its copy in {' and '.join(lacking)} is not. "
-                "Run the same command again to catch up; no trial will be repeated."
+                f"the {self._NOUN} finished and {self._folder} is whole, "
+                f"but its copy in {' and '.join(lacking)} is not. "
+                "Run the same command again to catch up; nothing will be trained again."
             )
 
     def _train(self, staged: Manifest | None, ray: AbstractContextManager[object]) -> None:
         with ExitStack() as stack:
-            if trials := self._record.trials:
-                budget = self._plan.sweep.budget.trials
-                terminal.say(f"Resuming {self._folder}: {terminal.progress_line(trials, budget, None)}")
+            self._greet()
             if self._conductor.exhausted:
                 return
             stack.enter_context(reserve(self._folder))
@@ -105,10 +115,15 @@ class _Run:
 
             run_trials(self._plan, self._conductor, staged)
 
+    def _greet(self) -> None:
+        if trials := self._record.trials:
+            budget = self._plan.sweep.budget.trials
+            terminal.say(f"Resuming {self._folder}: {terminal.progress_line(trials, budget, None)}")
+
     def _stop(self, error: BaseException) -> None:
         if self._record.facts["status"] != "finished":
             self._record.endure()
-            self._record.set_facts(status="interrupted", reason=_why(error))
+            self._record.set_facts(status="interrupted", reason=_why(error, self._NOUN))
             self._conductor.interrupt()
         ours = not (self._backup and self._backup.superseded)  # Otherwise another driver writes to the runs.
         if ours:
@@ -134,14 +149,17 @@ class _Run:
         terminal.show_findings(diagnose(record))
         terminal.say(f"\n{terminal.result_table(self._plan, record.trials, ranking)}\n\n{record.facts['reason']}")
         if handover := results.handover():
-            terminal.say("\n".join([*results.caveats(), "", "To train the winner in Darknet:", f"  {handover[0]}"]))
-            for departure in handover[1]:
-                terminal.say(f"  {departure}")
+            terminal.say("\n".join(results.caveats()))
+            terminal.say(f"\nRecommended: train the winner on the recipe's {self._plan.workload.images:,} images with")
+            terminal.say(f"  {command_line('train', self._folder)}")
+            terminal.say("Or in Darknet, where its speed and memory were not measured:")
+            for line in (handover[0], *handover[1]):
+                terminal.say(f"  {line}")
         terminal.say(f"\nIn {self._folder}: {', '.join(path.name for path in files)}")
         terminal.say(f"Open MLflow: {ui_command(self._folder)}")
 
 
-def _why(error: BaseException) -> str:
+def _why(error: BaseException, noun: str) -> str:
     if isinstance(error, KeyboardInterrupt | SystemExit):
-        return "The sweep was interrupted."
+        return f"The {noun} was interrupted."
     return str(error) if isinstance(error, InputError | SweepError) else f"{type(error).__name__}: {error}"

@@ -18,6 +18,7 @@ from search._errors import SweepError
 from search._trial import Trial
 from trainers._errors import InputError, bad_input
 
+TRAINING = "train"
 _LOCK, _RESERVE = ".lock", ".reserve"
 _RESERVE_BYTES = 8 * 2**20
 _PARTIAL = ".*.partial"
@@ -127,6 +128,8 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
 
 
 def _taken(folder: Path) -> InputError:
+    if has_driver(folder / TRAINING):
+        return bad_input(folder, None, "another process is training this sweep's winner", "Wait for it, or stop it")
     remedy = "Wait for it, stop it, or choose another --out"
     return bad_input(folder, None, "another process is running the sweep here", remedy)
 

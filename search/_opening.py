@@ -18,6 +18,7 @@ from search._storage.copy import Copy
 from search._storage.lease import Holder, Lease, outwait, read_holder, seat_of
 from search._storage.location import open_storage, reaching
 from search._storage.objects import Objects
+from search._trial import Trial
 from trainers._errors import bad_input
 
 
@@ -33,6 +34,8 @@ class Origin:
     """Of the sweep to resume."""
     fetch: bool = False
     """The storage is ahead of the folder."""
+    noun: str = "sweep"
+    """What messages call it."""
 
 
 def find_origin(inputs: Inputs, folder: Path, fresh: bool) -> tuple[Inputs, Origin]:
@@ -42,10 +45,16 @@ def find_origin(inputs: Inputs, folder: Path, fresh: bool) -> tuple[Inputs, Orig
         with closing(Record(folder)) as record:
             facts, trials = record.facts, record.trials
         inputs = replace(inputs, sweep=inputs.sweep.model_copy(update={"name": facts["sweep"]["name"]}))
-    storage = open_storage(inputs, folder)
-    origin = Origin(folder, _stamp(folder), storage, facts=facts)
+    return inputs, locate(folder, open_storage(inputs, folder), facts, trials, fresh, "sweep")
+
+
+def locate(
+    folder: Path, storage: Objects | None, facts: Mapping[str, Any] | None, trials: list[Trial], fresh: bool, noun: str
+) -> Origin:
+    """Weighs the folder's `facts` and `trials` against the storage."""
+    origin = Origin(folder, _stamp(folder), storage, facts=facts, noun=noun)
     if storage is None:
-        return inputs, origin
+        return origin
     with reaching(storage.place):
         try:
             holder = read_holder(storage)
@@ -54,18 +63,18 @@ def find_origin(inputs: Inputs, folder: Path, fresh: bool) -> tuple[Inputs, Orig
                 raise
             holder = None  # The store is down, and the folder is enough to go on.
         if holder is None:
-            return inputs, origin
+            return origin
         if facts and facts["sweep_id"] != holder.sweep_id:
-            cause = f"holds another sweep than {storage.place} does"
-            remedy = "Give a new --out to go on with that one, or another storage to go on with this one"
+            cause = f"holds another {noun} than {storage.place} does"
+            remedy = "Move it away to go on with that one, or name another storage to go on with this one"
             raise bad_input(folder, None, cause, remedy)
         known, copy = facts and holder.driver in facts["drivers"], Copy(storage, holder.sweep_id)
         # Only the holder's own folder shows by its lock that it has ended. This one may be a copy, and an old one.
         if not (known and holder.seat == seat_of(folder)):
-            outwait(storage, holder)
+            outwait(storage, holder, noun)
         if known and not copy.is_ahead_of(trials):
-            return inputs, replace(origin, holder=holder)
-        return inputs, replace(origin, holder=holder, facts=None if fresh else copy.facts(), fetch=not fresh)
+            return replace(origin, holder=holder)
+        return replace(origin, holder=holder, facts=None if fresh else copy.facts(), fetch=not fresh)
 
 
 def _stamp(folder: Path) -> int | None:
@@ -76,7 +85,7 @@ def _stamp(folder: Path) -> int | None:
 
 @contextmanager
 def opened(
-    origin: Origin, described: Mapping[str, Any], abandon: Callable[[Path], None]
+    origin: Origin, described: Mapping[str, Any], abandon: Callable[[Path], None], keeper: type[Backup] = Backup
 ) -> Iterator[tuple[Record, Backup | None]]:
     """Holds the folder, and the storage if there is one, for this driver. `abandon` hears where --fresh put a sweep."""
     folder, storage, driver = origin.folder, origin.storage, uuid.uuid4().hex
@@ -100,12 +109,12 @@ def opened(
                 terminal.say(f"The folder's earlier content is now in {os.path.relpath(aside)}")
                 if not origin.fetch:
                     abandon(aside)
-            record = _fetch(storage, folder, facts) if storage and origin.fetch else Record.create(folder, facts)
+            record = _fetch(storage, origin, facts) if storage and origin.fetch else Record.create(folder, facts)
         with closing(record):
-            yield record, Backup(storage, lease, folder, record, terminal.warn) if storage and lease else None
+            yield record, keeper(storage, lease, folder, record, terminal.warn) if storage and lease else None
 
 
-def _fetch(storage: Objects, folder: Path, facts: Mapping[str, Any]) -> Record:
-    terminal.say(f"Fetching the sweep from {storage.place}")
+def _fetch(storage: Objects, origin: Origin, facts: Mapping[str, Any]) -> Record:
+    terminal.say(f"Fetching the {origin.noun} from {storage.place}")
     with reaching(storage.place):
-        return Copy(storage, facts["sweep_id"]).restore(folder, facts)
+        return Copy(storage, facts["sweep_id"]).restore(origin.folder, facts)

@@ -1,7 +1,9 @@
 """Describes a sweep for its record."""
 
 import hashlib
+import os
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from search._plan import Plan
@@ -37,3 +39,9 @@ def describe(plan: Plan, manifest: Manifest) -> dict[str, Any]:
         "fingerprints": fingerprints,
         "versions": {name: library.version for name, library in installed.items() if library},
     }
+
+
+def whereabouts(sweep_file: Path, folder: Path) -> dict[str, str]:
+    """Three ways back to the sweep file, since it, the folder or both may move."""
+    whole = sweep_file.parent.resolve() / sweep_file.name
+    return {"from_folder": os.path.relpath(whole, folder.resolve()), "absolute": str(whole), "given": str(sweep_file)}

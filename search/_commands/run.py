@@ -10,7 +10,7 @@ from search._inputs import read_inputs
 from search._interrupts import raise_on_signals
 from search._opening import find_origin
 from search._plan import make_plan
-from search._provenance import describe
+from search._provenance import describe, whereabouts
 from search._ray.job import lasting
 from search._venue import find_venue
 from trainers._data.staging import Manifest
@@ -32,7 +32,7 @@ def main(
         venue = find_venue(stack, inputs, origin.facts, address, wait_for_gpus, wait_for_cpus, terminal.say)
         plan = make_plan(inputs, venue.hardware, origin.facts)
         manifest = Manifest.of(inputs.project.dataset)
-        described = describe(plan, manifest)
+        described = describe(plan, manifest) | {"sweep_file": whereabouts(sweep_file, origin.folder)}
         if origin.facts:
             refuse_changes(inputs, origin.facts, described)
         for warning in plan.warnings:

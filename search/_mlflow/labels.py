@@ -36,12 +36,17 @@ def trial_params(trial: Trial) -> dict[str, str]:
     return {key: str(getattr(trial, key)) for key in _PARAMS} | {"micro_batch": str(trial.layout.micro_batch)}
 
 
-def trial_tags(facts: Mapping[str, Any], trial: Trial, parent: str) -> dict[str, str]:
+def trial_tags(facts: Mapping[str, Any], trial: Trial) -> dict[str, str]:
     won = trial.id == facts.get("best")
     tags = _shared(facts) | trial.environment
-    tags |= {"mlflow.parentRunId": parent, "trial_id": trial.id, "role": trial.role, "status": trial.status}
+    tags |= {"trial_id": trial.id, "role": trial.role, "status": trial.status}
     tags |= {"outcome": "winner" if won else trial.status, "restarts": str(trial.restarts)}
     return tags | ({"best": "true"} if won else {}) | ({"reason": trial.reason[-_LONGEST_TAG:]} if trial.reason else {})
+
+
+def training_tags(facts: Mapping[str, Any], trial: Trial) -> dict[str, str]:
+    """A training is no rival of the sweep's trials, so it is never the winner or the best."""
+    return trial_tags({**facts, "best": None}, trial) | {"trained_sweep_id": facts["winner"]["sweep_id"]}
 
 
 def _shared(facts: Mapping[str, Any]) -> dict[str, str]:

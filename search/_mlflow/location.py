@@ -73,6 +73,10 @@ class Store:
 
 
 def ui_command(folder: Path) -> str:
+    return command_line("ui", folder)
+
+
+def command_line(command: str, folder: Path) -> str:
     """As the user can paste it, even if the environment that runs us is not activated."""
     script = Path(sys.executable).with_name("yolosweep")
     if not script.exists():
@@ -81,4 +85,4 @@ def ui_command(folder: Path) -> str:
         program = [script.name]
     else:
         program = [str(script.relative_to(Path.cwd()) if Path.cwd() in script.parent.parents else script)]
-    return shlex.join([*program, "ui", str(folder)])
+    return shlex.join([*program, command, str(folder)])

@@ -140,10 +140,13 @@ class Mirror:
             self._due.add(trial.id)
         for orphans in found.values():
             self._pick(orphans, 0, None)
-        if facts["mlflow"].get("run_id") != runs[None].id or facts["mlflow"]["tracking_uri"] != self._store.public_uri:
-            place = {"tracking_uri": self._store.public_uri, "experiment_id": self._experiment, "run_id": runs[None].id}
-            record.set_facts(mlflow=place)
+        self._note_place(runs[None])
         self._runs, self._facts = runs, None
+
+    def _note_place(self, run: TrackedRun) -> None:
+        noted, uri = self._record.facts["mlflow"], self._store.public_uri
+        if noted.get("run_id") != run.id or noted["tracking_uri"] != uri:
+            self._record.set_facts(mlflow={"tracking_uri": uri, "experiment_id": self._experiment, "run_id": run.id})
 
     def _pick(self, runs: list[Run], started_at: float, recorded: str | None) -> TrackedRun | None:
         """The one that is ours. The others are put out of the way."""
@@ -163,7 +166,7 @@ class Mirror:
     def _copy_trial(self, trial: Trial) -> None:
         """The trial was read before its points are, so that no run ends before its curves are whole."""
         record = self._record
-        tags = labels.trial_tags(record.facts, trial, self._runs[None].id)
+        tags = self._tags(trial)
         if trial.id not in self._runs:
             self._runs[trial.id] = self._create(labels.trial_name(trial), trial.started_at, tags)
         run, status = self._runs[trial.id], _RUN_STATUS.get(trial.status, "FAILED")
@@ -173,6 +176,9 @@ class Mirror:
         run.send(labels.trial_params(trial), tags, None if whole else record.points(trial.id))
         run.send_inputs(self._datasets())
         run.set_state(status, trial.ended_at)
+
+    def _tags(self, trial: Trial) -> dict[str, str]:
+        return labels.trial_tags(self._record.facts, trial) | {"mlflow.parentRunId": self._runs[None].id}
 
     def _datasets(self) -> list[DatasetInput]:
         facts = self._record.facts

@@ -14,6 +14,7 @@ from search._storage.copy import Copy
 from search._storage.lease import Lease
 from search._storage.location import describe
 from search._storage.objects import Objects
+from search._trial import Trial
 
 
 class Backup:
@@ -52,7 +53,7 @@ class Backup:
 
     def check(self) -> None:
         if self._lease.lost:
-            raise SweepError(f"another driver has taken over the sweep in {self.place}, so this one has stopped.")
+            raise SweepError(f"another driver has taken over {self.place}, so this one has stopped.")
 
     def close(self, results: Sequence[Path], patience_s: float) -> bool:
         """Says whether the copy is whole."""
@@ -92,12 +93,7 @@ class Backup:
             self._save_facts()
             checkpoints, trial = self._checkpoints.of(trial_id), self._record.trial(trial_id)
             there = self._files_of(trial_id)
-            if trial.status == "finished":
-                weights = weights_path(self._folder, trial_id)
-                if self._name(weights) in there and self._copy.ended_at(trial_id) != trial.ended_at:
-                    there.discard(self._name(weights))  # Those are of an attempt whose end was lost.
-                self._save_file(weights, there)
-            self._copy.save_trial(trial, self._record.points(trial_id))
+            self._save_trial(trial, there)
             for path in checkpoints[-1:]:
                 self._save_file(path, there)
             # With the newest, the one before it stays, even if the folder has since dropped that.
@@ -108,6 +104,14 @@ class Backup:
             for name in set(saved) - set(kept):
                 self._copy.remove_file(name)
                 there.discard(name)
+
+    def _save_trial(self, trial: Trial, there: set[str]) -> None:
+        if trial.status == "finished":
+            weights = weights_path(self._folder, trial.id)
+            if self._name(weights) in there and self._copy.ended_at(trial.id) != trial.ended_at:
+                there.discard(self._name(weights))  # Those are of an attempt whose end was lost.
+            self._save_file(weights, there)
+        self._copy.save_trial(trial, self._record.points(trial.id))
 
     def _save_file(self, path: Path, there: set[str]) -> None:
         if self._name(path) not in there:

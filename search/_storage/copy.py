@@ -44,15 +44,17 @@ class Copy:
     def facts(self) -> dict[str, Any]:
         return dict(self._load(_FACTS)["facts"])
 
+    def trial(self, trial_id: str) -> Trial | None:
+        """None if it is missing or damaged."""
+        content = self._objects.get(f"{self._root}/{_TRIALS}/{trial_id}.json")
+        with suppress(ValueError, KeyError, TypeError):
+            return Trial(**json.loads(content or b"")["trial"])
+        return None
+
     def ended_at(self, trial_id: str) -> float | None:
         """None unless the copy has this trial with a result."""
-        name = f"{_TRIALS}/{trial_id}.json"
-        if (content := self._objects.get(f"{self._root}/{name}")) is None:
-            return None
-        with suppress(ValueError, KeyError, TypeError):
-            trial = json.loads(content)["trial"]
-            return None if trial["status"] in UNSETTLED else float(trial["ended_at"])
-        return None
+        trial = self.trial(trial_id)
+        return trial.ended_at if trial and trial.status not in UNSETTLED else None
 
     def is_ahead_of(self, trials: Iterable[Trial]) -> bool:
         """It has a result that they lack."""

@@ -42,14 +42,14 @@ def read_holder(objects: Objects) -> Holder | None:
         raise bad_input(f"{objects.place}/{_NAME}", None, "is not a file of ours", remedy) from error
 
 
-def outwait(objects: Objects, holder: Holder) -> None:
+def outwait(objects: Objects, holder: Holder, noun: str) -> None:
     """Raises if the holder turns out to be alive."""
     deadline = time.monotonic() + _WATCH_S
     while holder.beat is not None and time.monotonic() < deadline:
         time.sleep(1)
         if read_holder(objects) != holder:
-            remedy = "Wait for it, stop it, or give this sweep another name"
-            raise bad_input(objects.place, None, "another driver is running the sweep here", remedy)
+            remedy = "Wait for it, stop it, or name another storage"
+            raise bad_input(objects.place, None, f"another driver is running the {noun} here", remedy)
 
 
 class Superseded(OSError):

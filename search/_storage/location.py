@@ -12,7 +12,8 @@ from search._storage.objects import Bucket, Objects, SharedPath
 from trainers._errors import bad_input
 
 
-def open_storage(inputs: Inputs, folder: Path) -> Objects | None:
+def open_storage(inputs: Inputs, folder: Path, *below: str) -> Objects | None:
+    """The place of the sweep in `folder`, or one `below` that."""
     written, name = inputs.sweep.storage, folder_name(inputs.sweep.name)
     if written is None:
         return None
@@ -23,12 +24,12 @@ def open_storage(inputs: Inputs, folder: Path) -> Objects | None:
         if root.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(root.resolve()):
             cause = f"the copy in {root} and the sweep's folder {folder} would lie one inside the other"
             raise inputs.file.error(["storage"], cause, "Choose another storage or another --out")
-        return SharedPath(root)
+        return SharedPath(root.joinpath(*below))
     # The value is never shown: it may hold a key.
     if not re.fullmatch(r"s3://[\w.-]+(/(?!\.\.?(/|$))[^/?@]+)*/?", written):
         remedy = "Write s3://BUCKET/PREFIX, and set AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         raise inputs.file.error(["storage"], "storage must be a path, or an S3 address without credentials", remedy)
-    return Bucket(f"{written.rstrip('/')}/{name}")
+    return Bucket("/".join([written.rstrip("/"), name, *below]))
 
 
 @contextmanager

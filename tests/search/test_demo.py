@@ -74,7 +74,9 @@ def test_the_output_ends_with_the_table_and_the_way_to_mlflow(demo):
     assert lines[-1].startswith("Open MLflow: ")
     assert lines[-1].endswith(" ui sweeps/demo")
     assert "2 CPU ranks" in demo.output
-    ours = lines[: lines.index("To train the winner in Darknet:")]
+    ours = lines[: lines.index("Or in Darknet, where its speed and memory were not measured:")]
+    assert ours[-2].startswith("Recommended: ")
+    assert ours[-1].endswith(" train sweeps/demo")
     assert lines[len(ours) + 1].strip() == demo.result["darknet_command"]
     assert [line for line in ours if "GPU" in line and not line.startswith("warning: this machine")] == [
         "The ranks were CPU processes: their timings say nothing about GPUs."

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pytest
 from mlflow import MlflowClient
 
-from search._driver import _close_runs
+from search._driver import close_runs
 from search._mlflow.location import Store
 from search._mlflow.mirror import Mirror, open_experiment
 from search._record import Record
@@ -85,7 +85,7 @@ def test_a_call_whose_answer_is_lost_repeats_nothing(tracked, store, monkeypatch
 
 def test_a_killed_sweep_that_is_set_aside_leaves_no_run_running(tracked, store, tmp_path):
     assert tracked.mirror.catch_up()
-    _close_runs(store, tmp_path)
+    close_runs(store, tmp_path)
     assert [run.info.status for run in runs_of(tracked).values()] == ["KILLED"] * 2
 
 
