@@ -76,6 +76,14 @@ def _parser() -> argparse.ArgumentParser:
     cluster_flags(run)
     run.add_argument("--fresh", action="store_true", help="set aside the sweep in DIR, deleting nothing")
 
+    train = command("train", "train a sweep's winner to the recipe's whole length, or resume that")
+    train.add_argument("folder", type=Path, metavar="DIR")
+    text = "keep the weights after every so many images (default: at most 10 times)"
+    train.add_argument("--snapshot-every", type=_count, metavar="IMAGES", help=text)
+    train.add_argument("--sweep", dest="sweep_file", type=Path, metavar="SWEEP", help="the sweep file, if it has moved")
+    cluster_flags(train)
+    train.add_argument("--fresh", action="store_true", help="set aside the training in DIR, deleting nothing")
+
     init = command("init", "write a starter sweep.yaml here")
     init.add_argument("--demo", action="store_true", help="write one that runs as it is")
 

@@ -1,0 +1,87 @@
+"""Conducts a training's one trial, and says what its failure means."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from search._comparability import Incomparable
+from search._conductor import Conductor
+from search._errors import SweepError
+from search._policy.space import Candidate
+from search._queue import TrialQueue
+from search._record import Record
+from search._storage.backup import Backup
+from search._training.plan import TrainingPlan
+from search._training.results import TrainingResults
+from search._trial import UNSETTLED, Lost, Role, Status, Trial
+from trainers._contract import Evaluated, Report
+from trainers._errors import InputError
+
+_OUT_OF_MEMORY = "ran out of memory: "
+
+
+class _Queue(TrialQueue):
+    _plan: TrainingPlan
+
+    def __init__(self, plan: TrainingPlan, record: Record) -> None:
+        super().__init__(plan, record)
+        self._again = [trial.id for trial in record.trials if trial.status in UNSETTLED]
+
+    def _trial(self, role: Role, candidate: Candidate) -> Trial:
+        winner = self._plan.winner.trial
+        return replace(super()._trial(role, candidate), id=winner.id, learning_rate=winner.learning_rate)
+
+
+class TrainingConductor(Conductor):
+    _results: TrainingResults
+
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        record: Record,
+        results: TrainingResults,
+        notify: Callable[[Trial], None],
+        backup: Backup | None = None,
+    ) -> None:
+        super().__init__(plan, record, results, notify, backup)
+        self._queue = _Queue(plan, record)
+
+    def receive(self, trial_id: str, report: Report | Lost) -> bool:
+        """After a return to a checkpoint, an evaluation keeps its first weights, as it keeps its first score."""
+        if isinstance(report, Evaluated) and self._record.trial(trial_id).map50_at(report.images_seen) is None:
+            self._results.keep_scored(report)
+        try:
+            goes_on = super().receive(trial_id, report)
+        except Incomparable as error:
+            remedy = "Undo that, or add --fresh to set the training aside and start again"
+            raise InputError(f"{error.changes}. A training goes on only as it began. {remedy}.") from None
+        # The last evaluation is not recorded yet, so its file would be taken for a stray one.
+        if goes_on and isinstance(report, Evaluated) and not self._running[trial_id].held:
+            self._results.write()
+        return goes_on
+
+    def check_outcome(self) -> None:
+        """Raises unless the trial has finished."""
+        [trial] = self._record.trials
+        if trial.status == "finished":
+            return
+        reason = (trial.reason or "").strip()
+        kept = f" Its weights so far are in {self._results.folder}." if trial.evaluations else ""
+        if trial.status == "diverged":
+            raise SweepError(
+                f"{trial.id} diverged: {reason}.{kept} Its rate of {trial.learning_rate:.3g} may be too high for the "
+                f"whole schedule. Set search.lr_factor.high below {trial.lr_factor:.3g} or raise budget.images, "
+                "and sweep again with `yolosweep run --fresh`."
+            )
+        if reason.startswith(_OUT_OF_MEMORY):
+            raise SweepError(
+                f"{trial.id} {reason.rstrip('.')}.{kept} It fitted in the sweep, so see whether another process holds "
+                "the memory, and run the same command again. Otherwise sweep again with more subdivisions."
+            )
+        raise SweepError(f"{trial.id} crashed.{kept} The same command goes on with it. It failed with:\n{reason}")
+
+    def _end(self, trial_id: str, status: Status, reason: str | None, **changes: Any) -> None:
+        if status == "oom":  # As a result, it would cost the checkpoints.
+            status, reason = "failed", f"{_OUT_OF_MEMORY}{reason}"
+        self._record.set_facts(elapsed_s=self._queue.elapsed_s)
+        super()._end(trial_id, status, reason, **changes)

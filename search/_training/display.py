@@ -1,0 +1,58 @@
+"""What is said before, during and after a training."""
+
+import time
+from statistics import median_low
+
+from search._terminal import ProgressDisplay
+from search._training.plan import TrainingPlan
+from search._training.results import measured_time_s
+from search._training.weights import chosen
+from search._trial import Trial
+from search._units import configuration, counted, duration, rough_duration
+
+_BYTES_PER_MIB = 2**20
+
+
+def plan_lines(plan: TrainingPlan) -> str:
+    winner = plan.winner
+    took = f", in a predicted {rough_duration(winner.predicted_time_s)}" if winner.predicted_time_s else ""
+    size = f" of {winner.weights_bytes / _BYTES_PER_MIB:,.1f} MiB each" if winner.weights_bytes else ""
+    return (
+        f"Training {winner.trial.id} of sweep {plan.sweep.name}: {configuration(winner.trial)}\n"
+        f"{plan.images:,} images{took}; {counted(len(plan.evaluations), 'evaluation')} and "
+        f"{counted(len(plan.snapshots), 'snapshot')}{size}"
+    )
+
+
+def summary(plan: TrainingPlan, trial: Trial, elapsed_s: float) -> str:
+    """Of one that has finished, beside the trial that won the sweep."""
+    picked, winner = chosen(trial.evaluations), plan.winner
+    scores = {"final": picked["last"], "best": picked["best"], "in the sweep": vars(winner.trial)}
+    lines = [f"{'':12} {'images':>13} mAP@0.5 mAP@0.5:0.95"]
+    lines += [f"{k:12} {x['images_seen']:13,} {x['map50']:7.3f} {x['map50_95']:12.3f}" for k, x in scores.items()]
+    evaluations = counted(len(trial.evaluations), "evaluation")
+    lines.append(f"\nTraining and {evaluations} took a measured {duration(measured_time_s(trial) or 0)}.")
+    if winner.predicted_time_s:
+        assumed = counted(plan.workload.evaluations, "evaluation")
+        lines.append(f"The sweep predicted {duration(winner.predicted_time_s)}, with {assumed}.")
+    lines.append(f"With start-up, saving and any repeated work it ran for {duration(elapsed_s)}.")
+    return "\n".join(lines)
+
+
+class TrainingDisplay(ProgressDisplay):
+    _plan: TrainingPlan
+
+    def _renew_outlook(self) -> bool:
+        trial, plan = next(iter(self._record.trials), None), self._plan
+        if trial is None or trial.status != "running":
+            return False
+        self._progress = f"{trial.images_seen:,} of {plan.images:,} images"
+        if trial.images_per_s:
+            eval_s = median_low(each["eval_s"] for each in trial.evaluations or plan.winner.trial.evaluations)
+            evaluations = sum(point > trial.images_seen for point in plan.evaluations)
+            left = (plan.images - trial.images_seen) / trial.images_per_s + evaluations * eval_s
+            self._progress += f", a predicted {rough_duration(left)} left"
+        if best := chosen(trial.evaluations).get("best"):
+            self._best = f"best so far mAP@0.5 {best['map50']:.3f}, at {best['images_seen']:,} images"
+        self._outlook_at = time.monotonic()
+        return True

@@ -1,0 +1,107 @@
+"""Settles a training: the winner alone, at the recipe's whole length, with its evaluations and snapshots."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from search._hardware import Hardware, count_ranks
+from search._inputs import Inputs
+from search._plan import Plan, make_plan
+from search._policy.space import Candidate
+from search._provenance import describe
+from search._sweep_file import Budget, Goal, Search
+from search._training.winner import Winner
+from search._trial import Trial
+from trainers._contract import TrialSpec
+from trainers._data.staging import Manifest
+from trainers._errors import bad_input
+
+_MOST_USUAL_SNAPSHOTS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingPlan(Plan):
+    """Its image counts lie on whole updates."""
+
+    winner: Winner
+    snapshot_every: int | None
+
+    @property
+    def images(self) -> int:
+        return self._snapped(self.schedule.images)
+
+    @cached_property
+    def snapshots(self) -> frozenset[int]:
+        """Without an interval, some of the usual evaluations, so that they cost no time of their own."""
+        if self.snapshot_every:
+            return frozenset({*map(self._snapped, range(0, self.images, self.snapshot_every)[1:]), self.images})
+        usual = self._usual_evaluations()
+        return frozenset(usual[:: -len(usual) // _MOST_USUAL_SNAPSHOTS])
+
+    @cached_property
+    def evaluations(self) -> tuple[int, ...]:
+        return tuple(sorted(self.snapshots.union(self._usual_evaluations())))
+
+    def spec(self, trial: Trial) -> TrialSpec:
+        return replace(super().spec(trial), evaluate_at=self.evaluations, snapshots=True)
+
+    def _usual_evaluations(self) -> list[int]:
+        """As many as the sweep's prediction assumed."""
+        count = self.workload.evaluations
+        return [self._snapped(self.images * number // count) for number in range(1, count + 1)]
+
+    def _snapped(self, images: int) -> int:
+        batch = self.winner.trial.global_batch
+        return -(-images // batch) * batch
+
+
+def narrowed(inputs: Inputs, winner: Winner, earlier: Mapping[str, Any] | None) -> tuple[Inputs, Mapping[str, Any]]:
+    """A sweep of the winner alone, and its facts. `earlier` holds those of a training that is under way."""
+    trial, facts = winner.trial, earlier or winner.facts
+    cpus = inputs.sweep.cpus_per_gpu or facts["sweep"]["cpus_per_gpu"]
+    keys = {
+        "recipe": inputs.sweep.recipe.model_copy(update={"gpus": trial.gpus}),
+        "search": Search.model_validate(vars(trial.layout)),
+        "goal": Goal(),
+        "budget": Budget(trials=1),
+        "cpus_per_gpu": cpus,
+    }
+    facts = {**facts, "controls": {}, "sweep": facts["sweep"] | {"cpus_per_gpu": cpus}}
+    return replace(inputs, sweep=inputs.sweep.model_copy(update=keys)), facts
+
+
+def plan_training(
+    inputs: Inputs, winner: Winner, hardware: Hardware, earlier: Mapping[str, Any] | None, snapshot_every: int | None
+) -> TrainingPlan:
+    """Without an interval, a training keeps the one that it had."""
+    trial = winner.trial
+    if snapshot_every and snapshot_every < trial.global_batch:
+        cause = f"{snapshot_every:,} images are less than one update of batch {trial.global_batch:,}"
+        raise bad_input("--snapshot-every", None, cause, "Count images, and not iterations")
+    alone, facts = narrowed(inputs, winner, earlier)
+    _check_room(alone, trial, hardware)
+    plan = make_plan(alone, hardware, facts)
+    plan = replace(
+        plan,
+        inputs=replace(inputs, sweep=alone.sweep.model_copy(update={"recipe": inputs.sweep.recipe})),
+        controls=(("train", Candidate(trial.layout, trial.lr_factor)),),
+        warnings=(*inputs.cfg.warnings, *inputs.project.dataset.warnings, *hardware.notes),
+    )
+    return TrainingPlan(**vars(plan), winner=winner, snapshot_every=snapshot_every or facts.get("snapshot_every"))
+
+
+def describe_training(plan: TrainingPlan, manifest: Manifest) -> dict[str, Any]:
+    return describe(plan, manifest) | {"winner": plan.winner.identity, "snapshot_every": plan.snapshot_every}
+
+
+def _check_room(alone: Inputs, trial: Trial, hardware: Hardware) -> None:
+    cpus = alone.sweep.cpus_per_gpu or 1
+    if hardware.device == trial.device and hardware.ranks(cpus) >= trial.gpus:
+        return
+    short_of_cores = hardware.device == trial.device and hardware.ranks(1) >= trial.gpus
+    wanted = count_ranks(trial.gpus, trial.device) + (f" of {cpus} cores each" if short_of_cores else "")
+    cause = f"{trial.id} needs {wanted}, and there is room for {count_ranks(hardware.ranks(cpus), hardware.device)}"
+    if short_of_cores:
+        raise alone.file.error(["cpus_per_gpu"], cause, "Set a lower cpus_per_gpu, or use a larger machine")
+    raise alone.file.error(["devices"], cause, "Train on hardware like the sweep's, or name its cluster as --address")

@@ -1,0 +1,106 @@
+"""Writes what a training leaves in its folder, from the record."""
+
+import json
+from pathlib import Path
+
+from search._record import Record
+from search._results import RESULT, Results
+from search._training.plan import TrainingPlan
+from search._training.weights import SNAPSHOTS, WeightFiles, chosen
+from search._trial import Trial
+from trainers._contract import Evaluated
+from trainers._files import write_atomically
+
+_CFG = "best.cfg"
+_FORMAT = 1
+
+
+def measured_time_s(trial: Trial) -> float | None:
+    """What the sweep's prediction stands for: updates and evaluations, each counted once."""
+    return trial.train_s and trial.train_s + sum(each["eval_s"] for each in trial.evaluations)
+
+
+class TrainingResults(Results):
+    _plan: TrainingPlan
+
+    def __init__(self, plan: TrainingPlan, record: Record, folder: Path) -> None:
+        super().__init__(plan, record, folder)
+        self._weights = WeightFiles(folder)
+
+    def predictions(self) -> dict[str, dict[str, float | None]]:
+        """The sweep's, beside what came of it."""
+        [trial] = self._record.trials
+        best = chosen(trial.evaluations)["best"]
+        times = {"predicted_time_s": self._plan.winner.predicted_time_s, "time_s": measured_time_s(trial)}
+        return {trial.id: times | {f"best_{key}": best[key] for key in ("images_seen", "map50", "map50_95")}}
+
+    def caveats(self) -> list[str]:
+        plan, [trial] = self._plan, self._record.trials
+        notes = ['"best" was picked on the validation set, so its mAP is optimistic. The final one was not picked.']
+        then = plan.winner.trial.environment | {"cpus_per_gpu": plan.winner.facts["sweep"]["cpus_per_gpu"]}
+        now = trial.environment | {"cpus_per_gpu": str(plan.cpus_per_gpu)}
+        keys = ("device_name", "precision", "trainer", "torch", "cpus_per_gpu")
+        if others := [f"{key} {then.get(key)}" for key in keys if str(then.get(key)) != str(now.get(key))]:
+            notes.append(f"The prediction was for other conditions: {', '.join(others)}.")
+        if trial.device == "cpu":
+            notes.append("The ranks were CPU processes: their timings say nothing about GPUs.")
+        return notes
+
+    def model(self) -> tuple[Path, Path] | None:
+        weights = self._weights.named("best")
+        return (self.folder / _CFG, weights) if self._record.facts.get("best") and weights.exists() else None
+
+    def files(self) -> list[Path]:
+        """No weights before the end, so that a stop waits for no upload."""
+        ended = (self.folder / _CFG, *map(self._weights.named, ("best", "last")))
+        return [self.folder / RESULT, *(path for path in ended if self._record.facts.get("best") and path.exists())]
+
+    def keep_scored(self, report: Evaluated) -> None:
+        """Call before the report is recorded."""
+        self._weights.keep(report.images_seen, report.weights, snapshot=report.images_seen in self._plan.snapshots)
+
+    def keep_weights(self, trial_id: str, weights: bytes) -> None:
+        """The last evaluation has brought them."""
+
+    def reopen(self) -> None:
+        self._write_cfg()
+        super().reopen()
+
+    def conclude(self) -> None:
+        [trial] = self._record.trials
+        self._write_cfg()
+        self._record.set_facts(status="finished", best=trial.id, reason=None, caveats=self.caveats())
+        self.write()
+
+    def write(self) -> None:
+        plan, facts, trial = self._plan, self._record.facts, next(iter(self._record.trials), None)
+        self._is_behind = False
+        evaluations = trial.evaluations if trial else []
+        self._weights.settle(evaluations)
+        kept, picked = self._weights.of(evaluations), chosen(evaluations)
+        snapshots = [
+            {"file": f"{SNAPSHOTS}/{path.name}", **each}
+            for each in sorted(evaluations, key=lambda each: each["images_seen"])
+            if (path := kept.get(int(each["images_seen"]))) and path.parent.name == SNAPSHOTS
+        ]
+        document = {
+            "format": _FORMAT,
+            "name": plan.sweep.name,
+            "status": trial.status if trial else facts["status"],
+            "reason": facts.get("reason"),
+            "caveats": facts.get("caveats", []),
+            "recipe_images": plan.workload.images,
+            "snapshot_every": plan.snapshot_every,
+            "time_s": trial and measured_time_s(trial),
+            "predicted_time_s": plan.winner.predicted_time_s,
+            "elapsed_s": facts.get("elapsed_s"),
+            "best": picked.get("best"),
+            "last": picked.get("last"),
+            "snapshots": snapshots,
+            "mlflow": facts["mlflow"],
+            "trial": trial and vars(trial) | {"micro_batch": trial.layout.micro_batch},
+        }
+        write_atomically(self.folder / RESULT, f"{json.dumps(document, indent=2, allow_nan=False)}\n".encode())
+
+    def _write_cfg(self) -> None:
+        write_atomically(self.folder / _CFG, self._cfg_of(self._plan.winner.trial).encode())

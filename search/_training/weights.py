@@ -1,0 +1,68 @@
+"""Keeps the weights that a training's evaluations scored.
+
+An evaluation's file is written before its score is recorded, and never changes afterwards. So whenever a driver
+dies, each recorded score has its weights, and `settle` makes the rest of the folder follow from the record.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from trainers._files import write_atomically
+
+SNAPSHOTS = "snapshots"
+PASSING = "scored"
+"""Holds the other evaluations' weights, while they are the best or the last."""
+
+Evaluation = Mapping[str, float]
+
+
+def chosen(evaluations: Sequence[Evaluation]) -> dict[str, Evaluation]:
+    """The best and the last, or nothing. mAP@0.5:0.95 settles a tie, and then the longer training."""
+    if not evaluations:
+        return {}
+    return {
+        "best": max(evaluations, key=lambda each: (each["map50"], each["map50_95"], each["images_seen"])),
+        "last": max(evaluations, key=lambda each: each["images_seen"]),
+    }
+
+
+class WeightFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._copied: dict[str, Path] = {}
+
+    def path(self, images_seen: float, *, snapshot: bool) -> Path:
+        return self._folder / (SNAPSHOTS if snapshot else PASSING) / f"{int(images_seen):012}.weights"
+
+    def named(self, name: str) -> Path:
+        """For a key of `chosen`."""
+        return self._folder / f"{name}.weights"
+
+    def keep(self, images_seen: int, content: bytes, *, snapshot: bool) -> None:
+        self.path(images_seen, snapshot=not snapshot).unlink(missing_ok=True)
+        path = self.path(images_seen, snapshot=snapshot)
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, content)
+
+    def of(self, evaluations: Sequence[Evaluation]) -> dict[int, Path]:
+        """By image count, those that are to be kept and are there: the user may have made room."""
+        seen = {int(each["images_seen"]) for each in evaluations}
+        needed = {int(each["images_seen"]) for each in chosen(evaluations).values()}
+        passing = {images: path for images, path in self._listed(PASSING).items() if images in needed}
+        return passing | {images: path for images, path in self._listed(SNAPSHOTS).items() if images in seen}
+
+    def settle(self, evaluations: Sequence[Evaluation]) -> None:
+        """Brings best.weights and last.weights up to date, and removes files that no recorded score needs."""
+        kept = self.of(evaluations)
+        for name, evaluation in chosen(evaluations).items():
+            if (source := kept.get(int(evaluation["images_seen"]))) and self._copied.get(name) != source:
+                with suppress(FileNotFoundError):
+                    write_atomically(self.named(name), source.read_bytes())
+                    self._copied[name] = source
+        for path in {*self._listed(SNAPSHOTS).values(), *self._listed(PASSING).values()} - set(kept.values()):
+            path.unlink(missing_ok=True)
+
+    def _listed(self, part: str) -> dict[int, Path]:
+        paths = (self._folder / part).glob(f"{'[0-9]' * 12}.weights")
+        return {int(path.stem): path for path in paths}

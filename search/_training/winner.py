@@ -1,0 +1,70 @@
+"""Reads from a finished sweep what is to be trained. It never writes to the sweep's record."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from search._folder import weights_path
+from search._inputs import Inputs, read_inputs
+from search._policy.ranking import Workload, project
+from search._record import FILE_NAME, Record
+from search._sweep_file import Goal
+from search._trial import Trial
+from trainers._errors import bad_input
+from trainers._files import is_file
+
+
+@dataclass(frozen=True)
+class Winner:
+    folder: Path
+    """This and `facts` are the sweep's."""
+    facts: Mapping[str, Any]
+    trial: Trial
+    predicted_time_s: float | None
+
+    @property
+    def weights_bytes(self) -> int | None:
+        """None if the user has made room."""
+        path = weights_path(self.folder, self.trial.id)
+        return path.stat().st_size if is_file(path) else None
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"sweep_id": self.facts["sweep_id"], "trial": self.trial.id}
+
+
+def read_winner(folder: Path) -> Winner:
+    if not is_file(folder / FILE_NAME):
+        remedy = "Give the folder of a finished sweep. `yolosweep run` makes one, or fetches it from storage"
+        raise bad_input(folder, None, "holds no sweep", remedy)
+    with closing(Record(folder)) as record:
+        facts, trials = record.facts, record.trials
+    if "winner" in facts:
+        raise bad_input(folder, None, "holds a training, and not a sweep", "Give the sweep's folder, above it")
+    if facts["status"] != "finished":
+        raise bad_input(folder, None, "the sweep has not finished", "Wait for it, or resume it with `yolosweep run`")
+    if not facts["best"]:
+        cause = f"there is nothing to train. {facts['reason'].rstrip('.')}"
+        raise bad_input(folder, None, cause, "Change the sweep, and run it again")
+    trial = next(trial for trial in trials if trial.id == facts["best"])
+    projections = project(trials, Workload(**facts["workload"]), Goal.model_construct(**facts["sweep"]["goal"]))
+    return Winner(folder, facts, trial, known.time if (known := projections.get(trial.layout)) else None)
+
+
+def inputs_of(winner: Winner, sweep_file: Path | None) -> Inputs:
+    """Under the name that the sweep began with."""
+    inputs = read_inputs(sweep_file or _find_sweep_file(winner))
+    return replace(inputs, sweep=inputs.sweep.model_copy(update={"name": winner.facts["sweep"]["name"]}))
+
+
+def _find_sweep_file(winner: Winner) -> Path:
+    remedy = "Give its path as --sweep"
+    if not (ways := winner.facts.get("sweep_file")):
+        raise bad_input(winner.folder, None, "the record does not name the sweep file", remedy)
+    beside = winner.folder.resolve() / ways["from_folder"]
+    for path in (beside.parent.resolve() / beside.name, Path(ways["absolute"]), Path(ways["given"])):
+        if is_file(path):
+            return path
+    raise bad_input(ways["absolute"], None, f"the sweep file of {winner.folder} is no longer here", remedy)
