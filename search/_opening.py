@@ -44,6 +44,8 @@ def find_origin(inputs: Inputs, folder: Path, fresh: bool) -> tuple[Inputs, Orig
     if holds_sweep(folder) and not fresh:
         with closing(Record(folder)) as record:
             facts, trials = record.facts, record.trials
+        if "winner" in facts:
+            raise bad_input(folder, None, "holds a training, and not a sweep", "Give the folder above it as --out")
         inputs = replace(inputs, sweep=inputs.sweep.model_copy(update={"name": facts["sweep"]["name"]}))
     return inputs, locate(folder, open_storage(inputs, folder), facts, trials, fresh, "sweep")
 

@@ -202,6 +202,13 @@ def test_the_sweep_file_is_found_after_a_move_or_else_asked_for(tmp_path):
         assert "The prediction was for other conditions: cpus_per_gpu 4." in run.results.caveats()
 
 
+def test_a_training_is_never_taken_for_a_sweep(capsys):
+    with training():
+        pass
+    assert main(["train", str(TRAINING)]) == main(["run", "sweep.yaml", "--out", str(TRAINING)]) == 2
+    assert capsys.readouterr().err.count("holds a training, and not a sweep") == 2
+
+
 def test_a_folder_without_a_winner_to_train_exits_2(capsys):
     def refusal(folder="out"):
         assert main(["train", folder]) == 2
