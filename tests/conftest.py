@@ -1,12 +1,15 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import CPU
+from tests.support import CPU, demo_text
+from trainers._darknet.cfg import parse_cfg
 from trainers._data.demo import demo_dataset
 from trainers._loop.ranks import Group
+from trainers._project import read_project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -15,6 +18,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Threads, here and in a rank, would spin while they wait for the other worker's core.
     torch.set_num_threads(1)
     os.environ["OMP_WAIT_POLICY"] = "passive"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Kernels then run through NumPy.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(variable, None)
@@ -38,6 +43,14 @@ def demo_data(tmp_path_factory):
     """The demo dataset, in a cache that belongs to the tests."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     return demo_dataset()
+
+
+@pytest.fixture
+def varied_project(demo_data):
+    """With all that carries state, draws random numbers or changes during a trial."""
+    text = demo_text("mosaic=1\nresize_step=8\nema_alpha=.75", "random=1", batch=2, subdivisions=1, max_batches=40)
+    text = text.replace("[shortcut]", "[dropout]\n\n[shortcut]").replace("from=-2", "from=-3\nstopbackward=12")
+    return read_project(parse_cfg(text, Path("net.cfg")), demo_data, None)
 
 
 @pytest.fixture

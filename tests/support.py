@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainers._contract import Layout, TrialSpec
+from trainers._contract import Layout, Started, TrialSpec
 from trainers._darknet.cfg import parse_cfg
 from trainers._data.demo import demo_dataset
 from trainers._project import read_project
@@ -50,3 +50,8 @@ def spec_of(project, layout, updates, learning_rate=0.004, **options):
     layout = Layout(*layout)
     schedule = project.recipe.schedule.resized(updates * layout.global_batch).snapped(layout.global_batch)
     return TrialSpec(layout=layout, learning_rate=learning_rate, schedule=schedule, **options)
+
+
+def started_of(reports):
+    [started] = [report for report in reports if isinstance(report, Started)]
+    return started

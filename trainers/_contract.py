@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from trainers._darknet.architecture import Architecture
 from trainers._darknet.recipe import Recipe
@@ -12,6 +12,9 @@ from trainers._data.dataset import Dataset
 
 Device = Literal["cuda", "cpu"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Execution = Literal["eager", "graphed", "compiled"]
+EXECUTIONS: tuple[Execution, ...] = get_args(Execution)
+"""From the slowest to the fastest. One that fails falls back to the one before."""
 
 
 @dataclass(frozen=True, order=True)
@@ -56,8 +59,11 @@ class TrialSpec:
     """Image counts. The first update that reaches one is followed by an evaluation, as is the last update."""
     seed: int = 0
     precision: Precision = "auto"
+    execution: Execution = "eager"
     cpus: int = 1
     """Cores per rank."""
+    cache_bytes: int | None = None
+    """The most that decoded images may take on a machine. None for the trainer's default."""
     checkpoint_s: float = math.inf
     """The most training time between two checkpoints, unless one update takes longer."""
     pulse_s: float = math.inf
@@ -96,6 +102,14 @@ class Started:
     images_seen: int = 0
     """This and `train_s` are those of the checkpoint from which the trial goes on."""
     train_s: float = 0.0
+    execution: Execution = "eager"
+    augmentation: Device = "cpu"
+    fallbacks: tuple[str, ...] = ()
+    """Each names something faster that could not be used, and why."""
+    cached_share: float | None = None
+    """Of the training images, those that need no decoding."""
+    card_cache_mib: float | None = None
+    """What images take on a card, beside the layout's own memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +135,9 @@ class Progress:
 @dataclass(frozen=True)
 class Alive:
     """There is nothing else to report."""
+
+    quiet_s: float = 0
+    """The next report may take this much longer than usual."""
 
 
 @dataclass(frozen=True)
@@ -159,4 +176,13 @@ class Diverged:
     reason: str
 
 
-Report = Started | Progress | Alive | Checkpoint | Evaluated | Finished | Diverged
+@dataclass(frozen=True)
+class Profiled:
+    """The speeds have one value for each window that was timed."""
+
+    images_per_s: tuple[float, ...]
+    network_only_images_per_s: tuple[float, ...]
+    peak_memory_mib: float | None
+
+
+Report = Started | Progress | Alive | Checkpoint | Evaluated | Finished | Diverged | Profiled

@@ -11,7 +11,8 @@ import ray
 
 from search._ray.courier import Courier
 from trainers._contract import Alive, Evaluated, Project, Report, TrialSpec
-from trainers._data.staging import Manifest, bring, cache_folder
+from trainers._data.staging import Manifest, bring
+from trainers._files import cache_folder
 
 if TYPE_CHECKING:
     from trainers._loop.ranks import Address, Group
@@ -38,7 +39,7 @@ class Rank:
     def stage(self, manifest: Manifest, courier: Courier) -> Iterator[Alive]:
         """Sees to it that this node has the very images that the driver has."""
         verified = _scratch(f"{ray.get_runtime_context().get_job_id()}-{ray.get_runtime_context().get_node_id()}")
-        steps = bring(self._project.dataset, manifest, cache_folder(), verified, courier.fetch)
+        steps = bring(self._project.dataset, manifest, cache_folder("datasets"), verified, courier.fetch)
         while True:
             try:
                 next(steps)

@@ -7,24 +7,33 @@ from pathlib import Path
 
 import torch
 
+from trainers._contract import Alive
 from trainers._loop.ranks import Group
 from trainers._loop.trial import train
 
 
-def run_ranks(project, specs, device, backend=None):
-    """For each spec, the first rank's reports and the sizes of its all-reduces. All ranks share `device`."""
+def run_ranks(project, specs, device, backend=None, prepare=None):
+    """For each spec, the first rank's reports and the sizes of its all-reduces. All ranks share `device`.
+
+    Each calls `prepare` first.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (project, specs, device, backend, Path(folder)), specs[0].layout.gpus)
+        torch.multiprocessing.spawn(
+            _rank, (project, specs, device, backend, prepare, Path(folder)), specs[0].layout.gpus
+        )
         return pickle.loads(Path(folder, "reports").read_bytes())
 
 
-def _rank(rank, project, specs, device, backend, folder):
+def _rank(rank, project, specs, device, backend, prepare, folder):
+    if prepare:
+        prepare()
     torch.backends.cudnn.deterministic = True
     group = Group.join(folder / "rendezvous", rank, specs[0].layout.gpus, device, backend)
     all_reduce, sizes, results = torch.distributed.all_reduce, [], []
     torch.distributed.all_reduce = lambda tensor: (sizes.append(tensor.numel()), all_reduce(tensor))
     for spec in specs:
-        results.append((list(train(project, spec, group)), sizes.copy()))
+        reports = [report for report in train(project, spec, group) if not isinstance(report, Alive)]
+        results.append((reports, sizes.copy()))
         sizes.clear()
     if rank == 0:
         (folder / "reports").write_bytes(pickle.dumps(results))

@@ -1,5 +1,7 @@
 """Augmentation, checked on the pixels: a label must frame what it named."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
@@ -8,10 +10,12 @@ import torch
 from tests.support import CPU, demo_project
 from trainers._darknet.architecture import Shape
 from trainers._darknet.recipe import Augmentation
-from trainers._data import augment
-from trainers._data.augment import distort_colour, draw_crop, draw_example
+from trainers._data.augment import DRAWS_PER_EXAMPLE, Draws, compose
+from trainers._data.chance import uniform
 from trainers._data.dataset import Split
-from trainers._data.stream import Request, Stream, input_shape
+from trainers._data.host_painter import distort_colour
+from trainers._data.sizes import input_shape, input_shapes, typical_shapes
+from trainers._data.stream import Request, Stream
 
 SHAPE = Shape(3, 96, 128)
 
@@ -27,7 +31,23 @@ def split(tmp_path_factory):
 
 
 def examples(split, count=150, shape=SHAPE, **settings):
-    return [draw_example(split, Augmentation(**settings), shape, np.random.default_rng(n)) for n in range(count)]
+    project = demo_project()
+    project = replace(
+        project,
+        architecture=replace(project.architecture, input=shape),
+        recipe=replace(project.recipe, augmentation=Augmentation(**settings)),
+        dataset=replace(project.dataset, train=split),
+    )
+    [batch] = Stream(project, 0, CPU).load([Request(0, count, shape)])
+    return [
+        (image, rows[rows[:, 3] > 0]) for image, rows in zip(batch.images.numpy(), batch.truths.numpy(), strict=True)
+    ]
+
+
+def scenes(split, count, slots=4, **settings):
+    """Of pictures with 400 pixels a side."""
+    draws = Draws.of(uniform(0, 0, 0, count, DRAWS_PER_EXAMPLE), len(split), Augmentation(**settings))
+    return draws, compose(draws, np.full((count, 4, 2), 400), split, Augmentation(**settings), SHAPE, slots)
 
 
 def wrong_share(image, boxes):
@@ -82,13 +102,19 @@ def test_examples_span_the_cfgs_colour_ranges(tmp_path):
     assert hsv.max(axis=0) == pytest.approx([108, 225, 180], abs=4)
 
 
-def test_half_of_a_mosaics_views_slide_into_a_corner(split, monkeypatch):
-    crops, crop_and_resize = [], augment._crop_and_resize
-    monkeypatch.setattr(augment, "_crop_and_resize", lambda *view: crops.append(view[1]) or crop_and_resize(*view))
-    drawn = examples(split, 200, jitter=0.3, mosaic=True)
-    views_in_mosaics = (len(crops) - len(drawn)) * 4 / 3
-    slid = sum(0 in crop[:2] and 0 in crop[2:] for crop in crops)
-    assert slid / views_in_mosaics == pytest.approx(0.5, abs=0.08)
+def test_half_of_a_mosaics_views_slide_into_a_corner(split):
+    draws, drawn = scenes(split, 400, jitter=0.3, mosaic=True)
+    slid = (drawn.crops.reshape(-1, 4, 2, 2) == 0).any(axis=3).all(axis=2)
+    mosaics = draws.sources[:, 1] >= 0
+    assert slid[mosaics].mean() == pytest.approx(0.5, abs=0.06)
+    assert not slid[~mosaics, 0].any()
+
+
+def test_every_picture_and_every_box_beyond_max_has_the_same_chance():
+    crowded = Split.of([(name, np.float32([[box, 0.5, 0.5, 0.1, 0.1] for box in range(5)])) for name in "abc"])
+    draws, drawn = scenes(crowded, 3000, slots=2)
+    assert np.bincount(draws.sources[:, 0]) == pytest.approx([1000] * 3, rel=0.1)
+    assert np.bincount(drawn.truths[..., 0].astype(int).ravel()) == pytest.approx([1200] * 5, rel=0.1)
 
 
 def test_max_bounds_the_boxes(split):
@@ -106,9 +132,8 @@ def test_letter_box_keeps_proportions_and_pads_with_the_mean(split):
     [({"jitter": 0.2}, -80, 80), ({"resize": 2}, -200, 100), ({"resize": 0.5}, -200, 0)],
     ids=str,
 )
-def test_sides_move_within_darknets_range(settings, low, high):
-    rng = np.random.default_rng(0)
-    crops = np.array([draw_crop(400, 400, Augmentation(**settings), SHAPE, rng) for _ in range(2000)])
+def test_sides_move_within_darknets_range(split, settings, low, high):
+    crops = scenes(split, 2000, **settings)[1].crops[:, 0]
     assert crops.min(axis=0) == pytest.approx([low] * 4, abs=2)
     assert crops.max(axis=0) == pytest.approx([high] * 4, abs=2)
     assert (crops[:, 0] == crops[:, 2]).all() == ("resize" in settings), "left and top share resize's draw"
@@ -129,22 +154,25 @@ def test_colour_changes_in_hsv(distortion, expected):
 
 @pytest.mark.parametrize(("side", "smallest", "largest"), [(416, 320, 608), (608, 480, 896)])
 def test_random_spans_darknets_sizes_and_starts_and_ends_at_the_largest(side, smallest, largest):
-    project = demo_project(head="random=1", width=side, height=side, max_batches=20000)
-    sizes = [input_shape(project, project.recipe.schedule, 0, 16 * count).width for count in range(20000)]
+    project = demo_project(head="random=1", width=side, height=side, max_batches=4000)
+    sizes = [input_shape(project, project.recipe.schedule, 0, 16 * count).width for count in range(4000)]
     assert (min(sizes), max(sizes)) == (smallest, largest)
     assert set(sizes[:10] + sizes[-90:]) == {largest}
-    assert all(len(set(sizes[start : start + 10])) == 1 for start in range(0, 20000, 10))
+    assert all(len(set(sizes[start : start + 10])) == 1 for start in range(0, 4000, 10))
+    assert [shape.width for shape in input_shapes(project, project.recipe.schedule, 0)] == sorted(set(sizes))[::-1]
+    typical = [shape.width**2 for shape in typical_shapes(project)]
+    assert np.mean(typical) == pytest.approx(np.mean(np.square(sizes)), rel=0.06)
 
 
 def test_the_stream_depends_on_the_seed_and_not_on_how_it_is_cut_or_loaded():
     project = demo_project("mosaic=1")
 
-    def drawn(seed, workers, size):
-        stream = Stream(project, seed, workers, CPU)
+    def drawn(seed, cache_bytes, size):
+        stream = Stream(project, seed, CPU, cache_bytes=cache_bytes)
         requests = [Request(first, size, project.architecture.input) for first in range(0, 80, size)]
         batches = [*stream.load(requests[:1]), *stream.load(requests[1:])]
         stream.close()
         return torch.cat([torch.cat([b.images.flatten(1), b.truths.flatten(1)], dim=1) for b in batches])
 
-    assert torch.equal(drawn(0, 0, 8), drawn(0, 3, 40))
+    assert torch.equal(drawn(0, 0, 8), drawn(0, 2**21, 40))
     assert not torch.equal(drawn(0, 0, 8), drawn(1, 0, 8))

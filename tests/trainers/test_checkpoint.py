@@ -11,9 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import CPU, demo_project, demo_text, spec_of
-from trainers._contract import Alive, Checkpoint, Evaluated, Progress
-from trainers._darknet.cfg import parse_cfg
+from tests.support import CPU, demo_project, spec_of
+from trainers._contract import Alive, Checkpoint, Evaluated, Progress, Started
 from trainers._data.stream import Stream
 from trainers._errors import InputError
 from trainers._loop import validation
@@ -21,7 +20,6 @@ from trainers._loop.checkpoint import pack, unpack
 from trainers._loop.pacing import plan_pause
 from trainers._loop.trial import train
 from trainers._meters.speed import SpeedMeter
-from trainers._project import read_project
 
 CUDA = torch.device("cuda", 0)
 
@@ -51,16 +49,16 @@ def of_kind(reports, kind):
 
 
 @pytest.mark.parametrize(
-    ("device", "precision"),
-    [(CPU, "fp32"), *(pytest.param(CUDA, precision, marks=pytest.mark.gpu) for precision in ("bf16", "fp16"))],
+    ("device", "precision", "execution"),
+    [
+        (CPU, "fp32", "eager"),
+        *(pytest.param(CUDA, precision, "graphed", marks=pytest.mark.gpu) for precision in ("bf16", "fp16")),
+    ],
 )
-def test_every_checkpoint_leads_to_the_same_weights(alone, demo_data, monkeypatch, device, precision):
-    """With all that carries state or draws random numbers."""
+def test_every_checkpoint_leads_to_the_same_weights(alone, varied_project, monkeypatch, device, precision, execution):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    text = demo_text("mosaic=1\nresize_step=8\nema_alpha=.75", "random=1", batch=2, subdivisions=1, max_batches=40)
-    text = text.replace("[shortcut]", "[dropout]\n\n[shortcut]").replace("from=-2", "from=-3\nstopbackward=12")
-    project, group = read_project(parse_cfg(text, Path("net.cfg")), demo_data, None), alone(device)
-    spec = spec_of(project, (1, 8, 2), 10, 0.001, evaluate_at=(32,), precision=precision)
+    project, group = varied_project, alone(device)
+    spec = spec_of(project, (1, 8, 2), 10, 0.001, evaluate_at=(32,), precision=precision, execution=execution)
     spec = replace(spec, schedule=replace(spec.schedule, ema_end=64))
     undisturbed = list(train(project, spec, group))
     reports = list(train(project, replace(spec, checkpoint_s=0), group))
@@ -69,7 +67,7 @@ def test_every_checkpoint_leads_to_the_same_weights(alone, demo_data, monkeypatc
     assert reports[-1].weights == undisturbed[-1].weights
     for checkpoint in checkpoints[::2]:
         resumed = list(train(project, spec, group, checkpoint.content))
-        assert resumed[0].images_seen == checkpoint.images_seen
+        assert of_kind(resumed, Started)[0].images_seen == checkpoint.images_seen
         assert resumed[-1].weights == undisturbed[-1].weights
         evaluated = [report.images_seen for report in of_kind(resumed, Evaluated)]
         assert evaluated == [images for images in (32, 80) if images > checkpoint.images_seen]
@@ -83,10 +81,10 @@ def test_checkpoints_keep_their_interval_and_neither_they_nor_down_time_count_as
         reports.append(report)
     checkpoints = of_kind(reports, Checkpoint)
     assert set(np.diff([0, *(checkpoint.images_seen // 2 for checkpoint in checkpoints)])) == {39}
-    assert of_kind(reports, Alive), "reports alone come every 6 s"
+    assert len(of_kind(reports, Alive)) > 1, "reports alone come every 6 s"
     clock[0] += 10**6
     resumed = list(train(project, spec, group, checkpoints[4].content))
-    assert resumed[0].train_s == 5 * 39
+    assert of_kind(resumed, Started)[0].train_s == 5 * 39
     for last in (of_kind(each, Progress)[-1] for each in (reports, resumed)):
         assert (last.train_s, last.images_per_s) == (300, 2)
     assert resumed[-1].network_only_images_per_s > 0

@@ -1,15 +1,21 @@
 """What only a CUDA device can show."""
 
+import sys
 from dataclasses import replace
 
+import cv2
+import numpy as np
 import pytest
 import torch
 
-from tests.support import demo_project, spec_of
+from tests.support import demo_project, spec_of, started_of
 from trainers._contract import Evaluated, Finished, Progress
+from trainers._data.card_painter import held_bytes
+from trainers._data.dataset import Split
 from trainers._data.stream import Request, Stream
 from trainers._errors import OutOfMemory
 from trainers._loop.learner import Learner
+from trainers._loop.rig import Rig
 from trainers._loop.trial import train
 from trainers._network.loss import HeadLoss
 
@@ -18,7 +24,7 @@ CUDA = torch.device("cuda", 0)
 
 
 def micro_batches(project, count):
-    stream = Stream(project, seed=0, workers=0, device=CUDA)
+    stream = Stream(project, 0, CUDA)
     return list(stream.load(Request(8 * index, 8, project.architecture.input) for index in range(count)))
 
 
@@ -41,18 +47,21 @@ def test_the_loss_replays_from_a_cuda_graph(kind, extras):
     assert not torch.allclose(delta, before)
 
 
+@pytest.mark.parametrize("execution", ["eager", "graphed"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_an_update_never_waits_for_the_device(alone, precision):
+def test_an_update_never_waits_for_the_device(alone, precision, execution):
     project = demo_project()
-    learner = Learner(project, spec_of(project, (1, 16, 2), 10, precision=precision), alone(CUDA))
-    batches = iter(micro_batches(project, 4))
-    learner.update(batches)
+    rig = Rig(project, spec_of(project, (1, 16, 2), 10, precision=precision, execution=execution), alone(CUDA))
+    list(rig.start([project.architecture.input]))
+    batches = rig.stream.load(Request(8 * index, 8, project.architecture.input) for index in range(24))
+    rig.learner.update(batches)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner.update(batches)
+        for _ in range(11):
+            rig.learner.update(batches)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert learner.take_loss() > 0
+    assert rig.learner.take_loss() > 0
 
 
 @pytest.mark.parametrize(("asked", "dtype"), [("auto", torch.bfloat16), ("fp16", torch.float16)])
@@ -72,7 +81,11 @@ def test_convolutions_run_in_half_precision_and_channels_last(alone, asked, dtyp
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_learns_and_is_metered(alone, precision):
     project = demo_project()
-    reports = list(train(project, spec_of(project, (1, 32, 1), 500, precision=precision, cpus=4), alone(CUDA)))
+    spec = spec_of(project, (1, 32, 1), 3000, precision=precision, cpus=4, execution="graphed")
+    reports = list(train(project, spec, alone(CUDA)))
+    started = started_of(reports)
+    assert (started.execution, started.augmentation, started.fallbacks) == ("graphed", "cuda", ())
+    assert started.card_cache_mib == 600 * 64 * 64 * 3 / 2**20
     progress = [report for report in reports if isinstance(report, Progress)]
     samples = [sample for report in progress for sample in report.gpu_samples]
     assert isinstance(reports[-2], Evaluated)
@@ -83,13 +96,74 @@ def test_mixed_precision_learns_and_is_metered(alone, precision):
     assert progress[-1].power_w == pytest.approx(samples[-1].power_w, rel=0.5)
 
 
-def test_running_out_of_memory_is_reported_as_such(alone):
+@pytest.fixture
+def small_card():
+    """Sets the MiB that this process may reserve."""
+    total = torch.cuda.get_device_properties(0).total_memory
+    yield lambda mib: torch.cuda.set_per_process_memory_fraction(mib * 2**20 / total)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("execution", ["eager", "graphed"])
+def test_running_out_of_memory_is_reported_as_such(alone, small_card, execution):
     project, group = demo_project(), alone(CUDA)
     large = replace(project, architecture=demo_project(width=2048, height=2048).architecture)
-    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        with pytest.raises(OutOfMemory, match="CUDA out of memory"):
-            list(train(large, spec_of(large, (1, 16, 1), 1), group))
-        assert isinstance(list(train(project, spec_of(project, (1, 16, 1), 2), group))[-1], Finished)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    small_card(1024)
+    with pytest.raises(OutOfMemory, match="CUDA out of memory"):
+        list(train(large, spec_of(large, (1, 16, 1), 1, execution=execution), group))
+    reports = list(train(project, spec_of(project, (1, 16, 1), 2, execution=execution), group))
+    assert isinstance(reports[-1], Finished)
+    assert started_of(reports).execution == execution
+
+
+def test_the_cache_is_counted_apart_and_gives_way_to_a_layout_that_needs_its_memory(alone, small_card, tmp_path):
+    cv2.imwrite(str(tmp_path / "a.png"), np.full((1024, 1024, 3), 99, np.uint8))
+    project, group = demo_project(width=512, height=512), alone(CUDA)
+    split = Split.of([(str(tmp_path / "a.png"), np.float32([[0, 0.5, 0.5, 0.2, 0.2]]))] * 160)
+    project = replace(project, dataset=replace(project.dataset, train=split))
+
+    def measured(**options):
+        reports = list(train(project, spec_of(project, (1, 64, 1), 5, 1e-6, execution="graphed", **options), group))
+        assert isinstance(reports[-1], Finished)
+        return started_of(reports).card_cache_mib, reports[-3].peak_memory_mib
+
+    (held, peak), (not_held, peak_without) = measured(), measured(cache_bytes=0)
+    assert (held, not_held) == (480, 0)
+    assert peak < peak_without + 100
+    small_card(peak_without + 200)
+    assert measured()[0] == 0
+
+
+def test_a_failed_capture_falls_back_and_leaves_the_process_fit(alone, monkeypatch):
+    project, group, delta = demo_project(), alone(CUDA), HeadLoss.delta
+    spec = spec_of(project, (1, 16, 1), 5, execution="graphed")
+    with monkeypatch.context() as patch:
+        patch.setattr(HeadLoss, "delta", lambda *a: delta(*a) * bool(a[1].isfinite().all()))
+        reports = list(train(project, spec, group))
+    assert isinstance(reports[-1], Finished)
+    assert started_of(reports).execution == "eager"
+    assert [text.partition(" (")[0] for text in started_of(reports).fallbacks] == ["execution: graphed failed"]
+    assert torch.rand(1, device=CUDA) < 1
+    assert started_of(list(train(project, spec, group))).execution == "graphed"
+
+
+def test_without_triton_the_host_augments(alone, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trainers._data.paint_kernel", None)
+    project = demo_project()
+    started = started_of(list(train(project, spec_of(project, (1, 16, 1), 2, execution="graphed"), alone(CUDA))))
+    assert (started.execution, started.augmentation, started.card_cache_mib) == ("graphed", "cpu", 0)
+    assert started.fallbacks[0].startswith("augmentation on the GPU failed (ModuleNotFoundError")
+
+
+def test_pictures_that_are_sent_give_the_same_examples_as_those_that_are_held():
+    project = demo_project("mosaic=1")
+
+    def drawn(cache_bytes):
+        stream = Stream(project, 0, CUDA, 4, cache_bytes)
+        stream.paint_on_card()
+        batches = list(stream.load(Request(24 * index, 24, project.architecture.input) for index in range(40)))
+        return held_bytes(), torch.cat([torch.cat([b.images.flatten(1), b.truths.flatten(1)], dim=1) for b in batches])
+
+    (held, first), (not_held, second) = drawn(None), drawn(2**21)
+    assert (held > 0, not_held) == (True, 0)
+    assert torch.equal(first, second)

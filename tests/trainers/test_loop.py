@@ -10,6 +10,7 @@ from tests.support import CPU, demo_project, spec_of
 from trainers._contract import Diverged, Evaluated, Finished, Progress, Started
 from trainers._data.stream import Request, Stream
 from trainers._loop.learner import Learner
+from trainers._loop.passes import Passes
 from trainers._loop.trial import train
 from trainers._loop.validation import calibrate, validate
 from trainers._meters.memory import PeakMemory
@@ -19,7 +20,7 @@ from trainers._network.network import network_input
 
 
 def stream_of(project):
-    return Stream(project, 0, 0, CPU)
+    return Stream(project, 0, CPU)
 
 
 def micro_batches(project, size=8):
@@ -107,7 +108,7 @@ def test_evaluations_come_at_their_image_counts_and_do_not_disturb_training(alon
     spec = spec_of(project, (1, 16, 2), 10)
     plain = list(train(project, spec, group))
     reports = list(train(project, replace(spec, evaluate_at=(40, 80)), group))
-    assert isinstance(reports[0], Started)
+    assert len(of_kind(reports, Started)) == 1
     assert [report.images_seen for report in of_kind(reports, Evaluated)] == [48, 80, 160]
     assert [report.updates for report in of_kind(reports, Progress)] == list(range(1, 11))
     assert reports[-1] == plain[-1]
@@ -135,8 +136,8 @@ def test_speed_leaves_out_start_up_and_pauses_but_not_loading(alone, monkeypatch
 
 
 def test_random_changes_what_the_network_is_fed(alone, monkeypatch):
-    widths, accumulate = [], Learner._accumulate
-    monkeypatch.setattr(Learner, "_accumulate", lambda *a: widths.append(a[1].images.shape[2]) or accumulate(*a))
+    widths, run = [], Passes.run
+    monkeypatch.setattr(Passes, "run", lambda *a: widths.append(a[1].images.shape[2]) or run(*a))
     project = demo_project("resize_step=8", "random=1", batch=2, subdivisions=1)
     list(train(project, spec_of(project, (1, 2, 1), 60, 1e-4), alone()))
     assert widths[:10] == [96] * 10

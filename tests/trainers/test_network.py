@@ -48,8 +48,9 @@ def test_a_stock_network_builds_and_takes_gradients(path):
     network = Network(architecture).place(CPU)
     assert 20 + 4 * sum(t.numel() for block in network.blocks.values() for t in block.stored()) == BYTES[path.stem]
     truths = torch.tensor([[[1, 0.5, 0.5, 0.6, 0.4]], [[0, 0, 0, 0, 0]]])
-    heads = zip(architecture.heads, network(torch.rand(2, 3, 64, 96)), strict=True)
-    sum(HeadLoss(head, CPU)(z, truths, Shape(3, 64, 96))[0] for head, z in heads).backward()
+    outputs = network(torch.rand(2, 3, 64, 96))
+    heads = zip(architecture.heads, outputs, strict=True)
+    torch.autograd.backward(outputs, [HeadLoss(head, CPU)(z, truths, Shape(3, 64, 96))[0] for head, z in heads])
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
     assert network.blocks[0].kernel.grad.any()
 
@@ -110,11 +111,10 @@ def test_the_loss_reads_no_value_on_the_host(kind):
 
 def test_the_gradient_is_minus_delta_times_delta_normalizer():
     loss = HeadLoss(read_architecture(demo_cfg(head="delta_normalizer=3")).heads[0], CPU)
-    z = torch.randn(1, 16, 8, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    z = torch.randn(1, 16, 8, 8, generator=torch.Generator().manual_seed(0))
     truths = torch.tensor([[[2, 1.0, 1.0, 0.3, 0.3]]])  # On the very edge, which is still in the last cell.
-    loss(z, truths, DEMO.input)[0].backward()
     delta = loss.delta(z, truths, DEMO.input)
-    torch.testing.assert_close(z.grad, -3 * delta)
+    torch.testing.assert_close(loss(z, truths, DEMO.input)[0], -3 * delta)
     assert delta[0, 4, 7, 7] > 0
 
 

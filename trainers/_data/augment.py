@@ -1,166 +1,145 @@
-"""Draws one training example as Darknet's OpenCV loader does: crop, resize, flip, colour, mosaic."""
+"""Decides how examples are augmented, as Darknet's OpenCV loader does: crop, resize, flip, colour, mosaic.
 
-from dataclasses import dataclass
+No pixel is touched here. Every array runs over examples, and then over the four tiles of a mosaic: upper left, upper
+right, lower left, lower right. An example that is no mosaic shows its first tile alone.
+"""
+
 from typing import NamedTuple
 
-import cv2
 import numpy as np
-from numpy.random import Generator
+from numpy.typing import NDArray
 
 from trainers._darknet.architecture import Shape
 from trainers._darknet.recipe import Augmentation
-from trainers._data.dataset import Boxes, Split
-from trainers._data.images import Image, read_image, with_channel_axis
+from trainers._data.dataset import Split
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+DRAWS_PER_EXAMPLE = 4 * 20
+# What each of a tile's uniform draws decides. The last two count in the first tile only.
+_SOURCE, _FLIP, _SLIDE, _FIRST_BOX, _HUE = range(5)
+_SATURATION, _EXPOSURE, _ZOOMS, _JITTERS = slice(5, 7), slice(7, 9), [9, 10, 9, 10], slice(11, 15)
+_MOSAIC, _CUTS = 15, slice(16, 18)
+_SECOND = np.array([[False, False], [True, False], [False, True], [True, True]])
+"""Whether a tile lies at the right, and whether at the bottom."""
 
 
-class Crop(NamedTuple):
-    """How far each side of the source moves inward, in pixels. Negative values pad."""
+class Draws(NamedTuple):
+    """All that is settled before a picture is opened."""
 
-    left: int
-    right: int
-    top: int
-    bottom: int
+    uniform: Floats
+    sources: Integers
+    """The picture of each tile, or -1 for a tile that is not shown."""
 
+    @classmethod
+    def of(cls, uniform: Floats, pictures: int, settings: Augmentation) -> "Draws":
+        uniform = uniform.reshape(len(uniform), 4, -1)
+        sources = (uniform[..., _SOURCE] * pictures).astype(np.int64)
+        sources[~(settings.mosaic & (uniform[:, 0, _MOSAIC] < 0.5)), 1:] = -1
+        return cls(uniform, sources)
 
-@dataclass(frozen=True)
-class _View:
-    """One source image, augmented to the network's size."""
-
-    image: Image
-    edges: Boxes
-    """Class, left, top, right and bottom, as fractions."""
-    padding: tuple[int, int, int, int]
-    """Darknet's estimate of the padded pixels at the left, right, top and bottom."""
+    def part(self, rows: slice) -> "Draws":
+        return Draws(self.uniform[rows], self.sources[rows])
 
 
-def draw_example(split: Split, settings: Augmentation, shape: Shape, rng: Generator) -> tuple[Image, Boxes]:
-    if settings.mosaic and rng.random() < 0.5:
-        image, edges = _draw_mosaic(split, settings, shape, rng)
-    else:
-        view = _draw_view(split, settings, shape, rng, None)
-        image, edges = view.image, view.edges
-    low, high = edges[:, 1:3], edges[:, 3:5]
-    return image, np.hstack([edges[:, :1], (low + high) / 2, high - low])[: settings.max_boxes]
+class Scenes(NamedTuple):
+    """A tile's crop is resized to the whole input, flipped, coloured, and then shifted under its part of the canvas."""
+
+    crops: Integers
+    """How far the left, right, top and bottom of the picture move inward, in pixels. Negative values pad."""
+    flips: NDArray[np.bool_]
+    colours: Floats
+    """A fraction of a turn of hue, and factors for saturation and exposure."""
+    shifts: Integers
+    cuts: Integers
+    """Per example, the x and y at which the second tiles begin."""
+    truths: NDArray[np.float32]
+    """Examples × slots × 5: class, centre x, centre y, width, height. An unused slot is all zeros."""
 
 
-def draw_factor(limit: float, rng: Generator) -> float:
-    """Uniform between 1 and `limit`, and inverted half of the time."""
-    factor = 1 + (limit - 1) * rng.random()
-    return factor if rng.random() < 0.5 else 1 / factor
+def slots_for(split: Split, settings: Augmentation) -> int:
+    """The loss has fixed shapes and its cost grows with the slots, so there are no more than can be filled."""
+    return max(1, min(split.most_boxes * (4 if settings.mosaic else 1), settings.max_boxes))
 
 
-def draw_crop(width: int, height: int, settings: Augmentation, shape: Shape, rng: Generator) -> Crop:
-    sides = (width, width, height, height)
+def factor_of(limit: float, uniform: Floats) -> Floats:
+    """From two draws on the last axis: uniform between 1 and `limit`, and inverted half of the time."""
+    factor = 1 + (limit - 1) * uniform[..., 0]
+    return np.where(uniform[..., 1] < 0.5, factor, 1 / factor)
+
+
+def compose(draws: Draws, sizes: Integers, split: Split, settings: Augmentation, shape: Shape, slots: int) -> Scenes:
+    """`sizes` holds the width and height of each tile's picture, and any positive ones where there is none."""
+    uniform, mosaic = draws.uniform, draws.sources[:, 1] >= 0
+    sides = np.array([shape.width, shape.height])
+    flips = settings.flip & (uniform[..., _FLIP] < 0.5)
+    mirrored = np.stack([flips, np.zeros_like(flips)], axis=-1)
+    near, far = _draw_crops(uniform, sizes, settings, shape)
+    # Half of a mosaic's crops slide into the corner of their picture that lies opposite the one on show.
+    slides = (mosaic[:, None] & (uniform[..., _SLIDE] < 0.5))[..., None]
+    both, from_near = near + far, mirrored != _SECOND
+    near, far = np.where(slides, both * from_near, near), np.where(slides, both * ~from_near, far)
+    overlaps = (np.maximum(both, np.maximum(near, far)) < sizes).all(axis=-1, keepdims=True)
+    near, far = near * overlaps, far * overlaps
+
+    lowest, highest = (0.2 * sides).astype(np.int64), (0.8 * sides).astype(np.int64)
+    cuts = np.where(mosaic[:, None], lowest + (uniform[:, 0, _CUTS] * (highest - lowest + 1)).astype(np.int64), sides)
+    # A first tile shows its far end and a second its near end, less Darknet's estimate of the padding there.
+    shown = np.maximum(0, -np.where(from_near, near, far)) * sides // sizes
+    cut = cuts[:, None]
+    shifts = np.where(_SECOND, cut - np.minimum(cut, shown), cut - sides + np.minimum(sides - cut, shown))
+
+    colours = [
+        settings.hue * (2 * uniform[..., _HUE] - 1),
+        factor_of(settings.saturation, uniform[..., _SATURATION]),
+        factor_of(settings.exposure, uniform[..., _EXPOSURE]),
+    ]
+    crops = np.stack([near, far], axis=-1).reshape(-1, 4, 4)
+    scenes = Scenes(crops, flips, np.stack(colours, axis=-1), shifts, cuts, np.zeros((len(cuts), slots, 5), np.float32))
+    _place_boxes(scenes, draws, sizes, split, sides, settings.mosaic_bound)
+    return scenes
+
+
+def _draw_crops(uniform: Floats, sizes: Integers, settings: Augmentation, shape: Shape) -> tuple[Integers, Integers]:
+    """The moves of the left and top, and those of the right and bottom."""
     zoom = max(settings.resize, 1 / settings.resize)
     outward, inward = (1 - zoom) / 2, (1 - 1 / zoom) / 2 if settings.resize >= 1 else 0
     # Left and top share one draw for `resize`, and right and bottom share another.
-    zooms = [*(outward + (inward - outward) * rng.random(2))] * 2
-    jitters = rng.uniform(-settings.jitter, settings.jitter, 4)
-    moves = [side * (jitter + z) for side, jitter, z in zip(sides, jitters, zooms, strict=True)]
+    shares = outward + (inward - outward) * uniform[..., _ZOOMS] + settings.jitter * (2 * uniform[..., _JITTERS] - 1)
+    moves = shares.reshape(-1, 4, 2, 2) * sizes[..., None]
     if settings.letter_box:
         aspect = shape.width / shape.height
-        wider, taller = max(0, height * aspect - width) / 2, max(0, width / aspect - height) / 2
-        moves = [move - pad for move, pad in zip(moves, (wider, wider, taller, taller), strict=True)]
-    return Crop(*map(int, moves))
+        moves -= np.maximum(0, sizes[..., ::-1] * (aspect, 1 / aspect) - sizes)[..., None] / 2
+    whole = moves.astype(np.int64)
+    return whole[..., 0], whole[..., 1]
 
 
-def distort_colour(image: Image, hue: float, saturation: float, exposure: float) -> Image:
-    """`hue` is a fraction of a turn, and the other two are factors."""
-    if (hue, saturation, exposure) == (0, 1, 1):
-        return image
-    levels = np.arange(256, dtype=np.float32)
-    # As in Darknet, the 8-bit hue saturates at 0, and wraps only on the way back to RGB.
-    table = np.stack([levels + 179 * hue, levels * saturation, levels * exposure], axis=-1)
-    table = np.rint(table).clip(0, 255).astype(np.uint8)
-    if image.shape[2] == 1:
-        return table[:, 2][image]
-    hsv = cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table[None])
-    return with_channel_axis(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
+def _place_boxes(scenes: Scenes, draws: Draws, sizes: Integers, split: Split, sides: Integers, bound: bool) -> None:
+    """Fills `scenes.truths`. Below, a row is one box, and the last axis is x and y."""
+    sources = draws.sources.ravel()
+    counts = np.where(sources >= 0, split.starts[sources + 1] - split.starts[sources], 0)
+    view = np.repeat(np.arange(len(sources)), counts)
+    example, tile = np.divmod(view, 4)
+    # Each picture's list begins at a random box, so that `max` drops every box as often.
+    turned = np.arange(len(view)) + (draws.uniform[..., _FIRST_BOX].ravel() * counts).astype(np.int64)[view]
+    turned -= (np.cumsum(counts) - counts)[view]
+    boxes = split.boxes[split.starts[sources[view]] + turned % counts[view]]
 
+    crops, size = scenes.crops[example, tile], sizes[example, tile]
+    origin, extent = crops[:, ::2] / size, 1 - (crops[:, ::2] + crops[:, 1::2]) / size
+    low, high = (((boxes[:, 1:3] + half * boxes[:, 3:5] - origin) / extent).clip(0, 1) for half in (-0.5, 0.5))
+    flipped = scenes.flips[example, tile]
+    low[flipped, 0], high[flipped, 0] = 1 - high[flipped, 0], 1 - low[flipped, 0]
 
-def _draw_view(
-    split: Split, settings: Augmentation, shape: Shape, rng: Generator, tile: tuple[bool, bool] | None
-) -> _View:
-    """`tile` says whether the view is for a mosaic's right half, and whether for its lower half."""
-    index = int(rng.integers(len(split)))
-    source = read_image(split.images[index], shape.channels)
-    height, width = source.shape[:2]
-    crop = draw_crop(width, height, settings, shape, rng)
-    flip = settings.flip and rng.random() < 0.5
-    if tile and rng.random() < 0.5:
-        # Slide the crop into the source's corner that lies opposite the one on show.
-        across, down = crop.left + crop.right, crop.top + crop.bottom
-        crop = Crop(*((across, 0) if tile[0] != flip else (0, across)), *((down, 0) if tile[1] else (0, down)))
-    if not (_overlaps(crop.left, crop.right, width) and _overlaps(crop.top, crop.bottom, height)):
-        crop = Crop(0, 0, 0, 0)
-    image = _crop_and_resize(source, crop, shape)
-    edges = _crop_boxes(rng.permutation(split.boxes_of(index)), crop, width, height)[: settings.max_boxes]
-    left, right = crop.left, crop.right
-    if flip:
-        image = with_channel_axis(cv2.flip(image, 1))
-        edges[:, [1, 3]] = 1 - edges[:, [3, 1]]
-        left, right = right, left
-    hue = rng.uniform(-settings.hue, settings.hue)
-    image = distort_colour(image, hue, draw_factor(settings.saturation, rng), draw_factor(settings.exposure, rng))
-    padding = (
-        max(0, -left) * shape.width // width,
-        max(0, -right) * shape.width // width,
-        max(0, -crop.top) * shape.height // height,
-        max(0, -crop.bottom) * shape.height // height,
-    )
-    return _View(image, _visible(edges, shape), padding)
+    cut, shift = scenes.cuts[example], scenes.shifts[example, tile]
+    limits = (cut * _SECOND[tile], np.where(_SECOND[tile], sides, cut)) if bound else (0, sides)
+    low, high = ((edge * sides + shift).clip(*limits) for edge in (low, high))
+    kept = (high - low >= 1).all(axis=1)
+    kept &= boxes[:, 1:3].any(axis=1)  # Darknet takes a centre at (0, 0) for a missing label.
+    kept &= (draws.sources[example, 1] < 0) | (high - low < sides).all(axis=1)  # Nor may one span a whole mosaic.
 
-
-def _overlaps(near: int, far: int, side: int) -> bool:
-    return max(near + far, near, far) < side
-
-
-def _crop_and_resize(source: Image, crop: Crop, shape: Shape) -> Image:
-    height, width = source.shape[:2]
-    left, right, top, bottom = (max(0, move) for move in crop)
-    inside: np.ndarray = source[top : height - bottom, left : width - right]
-    if min(crop) < 0:
-        left, right, top, bottom = (max(0, -move) for move in crop)
-        inside = cv2.copyMakeBorder(inside, top, bottom, left, right, cv2.BORDER_CONSTANT, value=cv2.mean(source))
-    return with_channel_axis(cv2.resize(inside, (shape.width, shape.height), interpolation=cv2.INTER_LINEAR))
-
-
-def _crop_boxes(boxes: Boxes, crop: Crop, width: int, height: int) -> Boxes:
-    boxes = boxes[boxes[:, 1:3].any(axis=1)]  # Darknet takes a centre at (0, 0) for a missing label.
-    origin = np.array([crop.left / width, crop.top / height], np.float32)
-    extent = 1 - origin - np.array([crop.right / width, crop.bottom / height], np.float32)
-    centre, half = (boxes[:, 1:3] - origin) / extent, boxes[:, 3:5] / extent / 2
-    return np.hstack([boxes[:, :1], (centre - half).clip(0, 1), (centre + half).clip(0, 1)])
-
-
-def _visible(edges: Boxes, shape: Shape) -> Boxes:
-    """Without the boxes under one pixel wide or high."""
-    return edges[((edges[:, 3:5] - edges[:, 1:3]) * (shape.width, shape.height) >= 1).all(axis=1)]
-
-
-def _draw_mosaic(split: Split, settings: Augmentation, shape: Shape, rng: Generator) -> tuple[Image, Boxes]:
-    channels, height, width = shape
-    cut_x, cut_y = (int(rng.integers(int(0.2 * side), int(0.8 * side) + 1)) for side in (width, height))
-    canvas = np.empty((height, width, channels), np.uint8)
-    scale = np.array([width, height, width, height], np.float32)
-    kept = []
-    for right, lower in ((False, False), (True, False), (False, True), (True, True)):
-        view = _draw_view(split, settings, shape, rng, (right, lower))
-        x0, x1, dx = _place_tile(right, cut_x, width, *view.padding[:2])
-        y0, y1, dy = _place_tile(lower, cut_y, height, *view.padding[2:])
-        canvas[y0:y1, x0:x1] = view.image[y0 - dy : y1 - dy, x0 - dx : x1 - dx]
-        low, high = ((x0, y0), (x1, y1)) if settings.mosaic_bound else ((0, 0), (width, height))
-        view.edges[:, 1:] = (view.edges[:, 1:] * scale + (dx, dy) * 2).clip(low * 2, high * 2) / scale
-        # Darknet also drops a box that spans the whole canvas.
-        kept.append(_visible(view.edges[(view.edges[:, 3:5] - view.edges[:, 1:3] < 1).all(axis=1)], shape))
-    return canvas, np.concatenate(kept)
-
-
-def _place_tile(second: bool, cut: int, side: int, near_padding: int, far_padding: int) -> tuple[int, int, int]:
-    """Along one axis: where a tile starts and ends, and how far its view moves.
-
-    The first tile shows its view's far end and the second its near end, less the padding there.
-    """
-    if second:
-        return cut, side, cut - min(cut, near_padding)
-    return 0, cut, cut - side + min(side - cut, far_padding)
+    example, rows = example[kept], np.hstack([boxes[:, :1], (low + high) / 2 / sides, (high - low) / sides])[kept]
+    slot = np.arange(len(example)) - np.searchsorted(example, example)
+    fits = slot < scenes.truths.shape[1]
+    scenes.truths[example[fits], slot[fits]] = rows[fits]

@@ -1,6 +1,5 @@
 """Generates the demo dataset: discs, squares and triangles in any colour on a mottled ground."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ import cv2
 import numpy as np
 
 from trainers._errors import bad_input
+from trainers._files import cache_folder
 
 _CLASSES = ("disc", "square", "triangle")
 _SPLITS = {"train": 600, "val": 150}
@@ -18,7 +18,7 @@ _FOLDER = "demo-1"  # Rename it whenever the pictures change.
 
 def demo_dataset() -> Path:
     """The path of the dataset's `data.yaml` in the user's cache, which the first call fills."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yolosweep").absolute()
+    cache = cache_folder()
     target = cache / _FOLDER / "data.yaml"
     if target.exists():
         return target

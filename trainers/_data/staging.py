@@ -47,10 +47,6 @@ class Manifest:
                 first, size = end, 0
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yolosweep", "datasets").absolute()
-
-
 def bring(
     dataset: Dataset, manifest: Manifest, cache: Path, verified: Path, fetch: Callable[[Sequence[str]], list[bytes]]
 ) -> Generator[None, None, Dataset]:

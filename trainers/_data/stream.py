@@ -4,25 +4,30 @@ Example number k depends only on the seed and on k. So trials see the same image
 order whatever their layout, and any rank can draw any part of the stream.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, tee
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from trainers._contract import Project
+from trainers._contract import Layout, Project
 from trainers._darknet.architecture import Shape
-from trainers._darknet.schedule import Schedule
-from trainers._data.augment import draw_example, draw_factor
-from trainers._errors import InputError
+from trainers._data.augment import DRAWS_PER_EXAMPLE, Draws, compose, slots_for
+from trainers._data.card_painter import CardPainter, held_bytes
+from trainers._data.chance import EXAMPLES, uniform
+from trainers._data.host_painter import HostPainter, Order
+from trainers._data.pictures import Pictures
+from trainers._data.sizes import largest_shape
 
-_EXAMPLES, _SIZES = 0, 1  # Keep the two sequences of random numbers apart.
-_ROUNDS_PER_SIZE = 10
-_SMALLEST_PART = 16  # Images. Below this, passing them between processes costs more than it saves.
+# Small micro-batches are made together, since the host's work per order hardly depends on its size.
+_EXAMPLES_PER_ORDER = 64
+_EXAMPLES_AHEAD = 256
+_ORDERS_QUEUED_ON_CARD = 3
 
 
 class Request(NamedTuple):
@@ -37,96 +42,93 @@ class MicroBatch(NamedTuple):
     images: Tensor
     """Images × height × width × channels, as bytes."""
     truths: Tensor
-    """Images × slots × 5: class, centre x, centre y, width, height. An unused slot is all zeros."""
+    """As in `Scenes`."""
 
 
-def input_shape(project: Project, schedule: Schedule, seed: int, images_seen: int) -> Shape:
-    """The input of the update that starts at `images_seen`, which varies under `random`."""
-    shape, settings = project.architecture.input, project.recipe.augmentation
-    if not settings.random:
-        return shape
-    period = _ROUNDS_PER_SIZE * project.recipe.batch
-    draw = images_seen // period
-    # Darknet starts and ends at the largest size. So a layout that is too large fails at once.
-    if draw == 0 or draw * period > schedule.largest_from:
-        factor = settings.random
-    else:
-        factor = draw_factor(settings.random, np.random.default_rng([seed, _SIZES, draw]))
-    width, height = settings.input_size(shape.width, shape.height, factor)
-    return Shape(shape.channels, height, width)
+def requests_of(layout: Layout, rank: int, images_seen: int, shapes: Iterable[Shape]) -> Iterator[Request]:
+    """One rank's micro-batches from `images_seen` on, for one update at each of `shapes`."""
+    share = layout.global_batch // layout.gpus
+    for update, shape in enumerate(shapes):
+        mine = images_seen + update * layout.global_batch + rank * share
+        for first in range(mine, mine + share, layout.micro_batch):
+            yield Request(first, layout.micro_batch, shape)
 
 
 class Stream:
-    """Loads micro-batches onto a device: ahead of their use in `workers` processes, or on demand if that is 0."""
+    """Loads micro-batches onto a device. For a GPU, threads work ahead of their use."""
 
-    def __init__(self, project: Project, seed: int, workers: int, device: torch.device) -> None:
+    def __init__(
+        self, project: Project, seed: int, device: torch.device, cpus: int = 1, cache_bytes: int | None = None
+    ) -> None:
         cv2.setNumThreads(0)
-        self._workers, self._device = workers, device
-        self._requests = _Requests()
-        self._loader = DataLoader(
-            _Examples(project, seed),
-            batch_size=None,
-            sampler=self._requests,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            multiprocessing_context="fork" if workers else None,
-            pin_memory=device.type == "cuda",
-        )
+        self._split, self._settings = project.dataset.train, project.recipe.augmentation
+        self._seed, self._device = seed, device
+        self._slots = slots_for(self._split, self._settings)
+        self.pictures = Pictures(self._split.images, largest_shape(project), cache_bytes, cpus)
+        self._pool = None
+        if device.type == "cuda":  # One core is kept to feed the card.
+            self._pool = ThreadPoolExecutor(max(1, cpus - 1), "pictures", torch.cuda.set_device, (device,))
+        self._painter: HostPainter | CardPainter
+        self.paint_on_host()
+
+    @property
+    def paints_on_card(self) -> bool:
+        return isinstance(self._painter, CardPainter)
+
+    def paint_on_host(self) -> None:
+        self._painter = HostPainter(self.pictures, self._device, self._pool)
+
+    def paint_on_card(self) -> None:
+        assert self._pool
+        self._painter = CardPainter(self.pictures, self._device, self._pool)
+        self._painter.hold()
 
     def load(self, requests: Iterable[Request]) -> Iterator[MicroBatch]:
         """Nothing is loaded before this call or beyond `requests`, so timing it times all of the loading."""
-        ahead, behind = tee(map(self._divide, requests))
-        self._requests.pending = chain.from_iterable(ahead)
-        loaded = iter(self._loader)
-        for parts in behind:
-            images, truths = [], []
-            for part in islice(loaded, len(parts)):
-                if isinstance(part, InputError):
-                    raise part
-                images.append(part.images.to(self._device, non_blocking=True))
-                truths.append(part.truths.to(self._device, non_blocking=True))
-            yield MicroBatch(parts[0].first, *(torch.cat(t) if len(t) > 1 else t[0] for t in (images, truths)))
-
-    def _divide(self, request: Request) -> list[Request]:
-        """The workers share a large micro-batch.
-
-        If one built it alone, the wait for the first after each evaluation would grow with its size and count
-        against large layouts, and so would the shared memory that the loaded ones take.
-        """
-        first, count, shape = request
-        size = max(_SMALLEST_PART, -(-count // max(1, self._workers)))
-        return [Request(first + start, min(size, count - start), shape) for start in range(0, count, size)]
+        sending = self._pool and not (self.paints_on_card and held_bytes())
+        queued: deque[torch.cuda.Event] = deque()
+        for bundle, order in self._ordered(requests, _EXAMPLES_AHEAD if sending else 0):
+            # Pixels on their way take pinned memory, so the host must not run far ahead of the card.
+            if len(queued) == _ORDERS_QUEUED_ON_CARD:
+                queued.popleft().synchronize()
+            images, truths = (tensor.split([request.count for request in bundle]) for tensor in order())
+            if sending:
+                queued.append(torch.cuda.Event(blocking=True))
+                queued[-1].record()
+            yield from map(MicroBatch, (request.first for request in bundle), images, truths)
 
     def close(self) -> None:
-        """Ends the workers, which PyTorch does when their loader is dropped."""
-        del self._loader
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        self.pictures.close()
+
+    def _ordered(self, requests: Iterable[Request], ahead: int) -> Iterator[tuple[list[Request], Order]]:
+        """Each order comes once those for `ahead` more examples have been placed."""
+        placed: deque[tuple[list[Request], Order]] = deque()
+        for bundle in _bundled(requests):
+            placed.append((bundle, self._order(bundle)))
+            while placed and sum(_examples(later) for later, _ in placed) - _examples(placed[0][0]) >= ahead:
+                yield placed.popleft()
+        while placed:
+            yield placed.popleft()
+
+    def _order(self, bundle: list[Request]) -> Order:
+        rows = [uniform(self._seed, EXAMPLES, first, count, DRAWS_PER_EXAMPLE) for first, count, _ in bundle]
+        draws, shape = Draws.of(np.concatenate(rows), len(self._split), self._settings), bundle[0].shape
+        composing = partial(compose, split=self._split, settings=self._settings, shape=shape, slots=self._slots)
+        return self._painter.order(draws, shape, composing)
 
 
-class _Requests:
-    pending: Iterable[Request] = ()
+def _bundled(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    bundle: list[Request] = []
+    for request in requests:
+        if bundle and (request.shape != bundle[0].shape or _examples(bundle) >= _EXAMPLES_PER_ORDER):
+            yield bundle
+            bundle = []
+        bundle.append(request)
+    if bundle:
+        yield bundle
 
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self.pending)
 
-
-class _Examples(Dataset[MicroBatch | InputError]):
-    def __init__(self, project: Project, seed: int) -> None:
-        self._split = project.dataset.train
-        self._settings = project.recipe.augmentation
-        self._seed = seed
-        # The loss has fixed shapes and its cost grows with the slots, so have no more than can be filled.
-        most = self._split.most_boxes * (4 if self._settings.mosaic else 1)
-        self._slots = min(most, self._settings.max_boxes)
-
-    def __getitem__(self, request: Request) -> MicroBatch | InputError:
-        first, count, shape = request
-        images = torch.empty((count, shape.height, shape.width, shape.channels), dtype=torch.uint8)
-        truths = torch.zeros((count, self._slots, 5))
-        for row, (image, slots) in enumerate(zip(images.numpy(), truths.numpy(), strict=True)):
-            rng = np.random.default_rng([self._seed, _EXAMPLES, first + row])
-            try:
-                image[:], boxes = draw_example(self._split, self._settings, shape, rng)
-            except InputError as error:
-                return error  # If raised in a worker, its message would arrive inside a traceback.
-            slots[: len(boxes)] = boxes
-        return MicroBatch(first, images, truths)
+def _examples(bundle: list[Request]) -> int:
+    return sum(request.count for request in bundle)

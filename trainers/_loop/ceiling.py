@@ -3,27 +3,22 @@
 import math
 import time
 
-from trainers._contract import TrialSpec
-from trainers._data.stream import Request, Stream
-from trainers._loop.learner import Learner
-from trainers._loop.ranks import Group
+from trainers._loop.rig import Rig
 
 _SECONDS = 1
 _FEWEST_UPDATES = 2
 _TRIAL_UPDATES_PER_UPDATE = 25
 
 
-def network_only_images_per_s(
-    learner: Learner, stream: Stream, spec: TrialSpec, group: Group, images_per_s: float
-) -> float | None:
+def network_only_images_per_s(rig: Rig, images_per_s: float) -> float | None:
     """Spoils the learner's weights. None after a trial so short that this would be much of its cost."""
-    layout = spec.layout
+    learner, spec, group, layout = rig.learner, rig.spec, rig.group, rig.spec.layout
     most = spec.schedule.images // layout.global_batch // _TRIAL_UPDATES_PER_UPDATE
     if most < _FEWEST_UPDATES:
         return None
     updates = max(_FEWEST_UPDATES, min(most, math.ceil(_SECONDS * images_per_s / layout.global_batch)))
-    [batch] = stream.load([Request(0, layout.micro_batch, learner.network.architecture.input)])
-    learner.update_network_only(batch)
+    batch = rig.sample(rig.project.architecture.input)
+    learner.prepare_network_only(batch)
     group.wait_for_device()
     group.gather(None)
     began = time.perf_counter()

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from trainers._contract import Precision, Project, TrialSpec
-from trainers._darknet.architecture import Shape
 from trainers._data.stream import MicroBatch
+from trainers._loop.passes import Passes
 from trainers._loop.ranks import Group
-from trainers._meters.sync import SyncTimer
-from trainers._network.loss import HeadLoss
-from trainers._network.network import Network, network_input
+from trainers._meters.stopwatch import Stopwatch
+from trainers._network.network import Network
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Darknet's gradients are sums over all cells, and reach several hundred at the start. fp16 ends at 65,504.
 _FIRST_LOSS_SCALE = 32.0
 
@@ -45,7 +43,6 @@ class Learner:
         if project.weights:
             self.network.load(project.weights)
         self.network.place(device)
-        self._losses = [HeadLoss(head, device) for head in project.architecture.heads]
 
         # Layers before a `stopbackward=1` are fixed, statistics included. That layer itself still decays.
         self._frozen_layer = -1 if recipe.frozen_layer is None else recipe.frozen_layer
@@ -69,7 +66,10 @@ class Learner:
         self._average: list[Tensor] = []
         self._loss_sum = torch.zeros((), device=device)
         self._loss_updates = 0
-        self.sync = SyncTimer(device, group.size)
+        self.sync = Stopwatch(by_events=device.type == "cuda" and group.size > 1)
+        self.passes = Passes(
+            self.network, self._parameters, self._gradients[-1], self._scaler, self.precision, spec.layout.global_batch
+        )
         self.train_mode()
 
     @property
@@ -82,20 +82,25 @@ class Learner:
         for index, block in self.network.blocks.items():
             block.train(index >= self._frozen_layer)
 
-    def forward(self, batch: MicroBatch) -> list[Tensor]:
-        device = self._group.device
-        # Dropout then depends on the place in the stream, and not on the rank that got there.
-        self._group.seed(hash((self._spec.seed, batch.first)))
-        stopped = [layer for layer, until in self._spec.schedule.thaws if self.images_seen < until]
-        with torch.autocast(device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
-            return self.network(network_input(batch.images, device), max([self._frozen_layer, *stopped]))
+    def stopped_layers(self) -> list[int]:
+        """The last layer that gets no gradient, in each part of the schedule. The costliest comes first."""
+        schedule = self._spec.schedule
+        return sorted(
+            {self._stopped_at(point) for point in (0, *(min(at, schedule.images) for _, at in schedule.thaws))}
+        )
+
+    def observe(self, batch: MicroBatch) -> None:
+        """Shows the batch to the batch norms, and learns nothing."""
+        self._seed(batch)
+        self.passes.observe(batch, self._stopped_at(self.images_seen))
 
     def update(self, batches: Iterable[MicroBatch]) -> None:
         """Takes this rank's share of one update from `batches`. Does not wait for the device."""
         spec = self._spec
         self._gradients.zero_()
         for batch in islice(batches, spec.layout.subdivisions):
-            self._accumulate(batch)
+            self._seed(batch)
+            self.passes.run(batch, self._stopped_at(self.images_seen))
         with self.sync.timing():
             self._group.add_up(self._gradients)
         self._loss_sum += self._gradients[-1]
@@ -108,11 +113,14 @@ class Learner:
         self._scaler.update()
         self._follow_average()
 
+    def prepare_network_only(self, batch: MicroBatch) -> None:
+        self.passes.capture(batch, self._stopped_at(self.images_seen), with_loss=False)
+
     def update_network_only(self, batch: MicroBatch) -> None:
         """The forward passes, backward passes and step of an update, toward no goal."""
         self._gradients.zero_()
         for _ in range(self._spec.layout.subdivisions):
-            self._backward(torch.stack([output.float().mean() for output in self.forward(batch)]).sum())
+            self.passes.run(batch, self._stopped_at(self.images_seen), with_loss=False)
         self._scaler.step(self._optimizer)
         self._scaler.update()
 
@@ -149,19 +157,12 @@ class Learner:
     def is_finite(self) -> bool:
         return bool(nn.utils.get_total_norm([p.detach() for p in self._parameters]).isfinite())
 
-    def _accumulate(self, batch: MicroBatch) -> None:
-        _, height, width, channels = batch.images.shape
-        outputs = self.forward(batch)
-        shape, global_batch = Shape(channels, height, width), self._spec.layout.global_batch
-        heads = [loss(z, batch.truths, shape) for loss, z in zip(self._losses, outputs, strict=True)]
-        surrogates, shown = (torch.stack(parts) for parts in zip(*heads, strict=True))
-        self._gradients[-1] += shown.mean() / global_batch
-        self._backward(surrogates.sum() / global_batch)
+    def _seed(self, batch: MicroBatch) -> None:
+        """Dropout then depends on the place in the stream, and not on the rank that got there."""
+        self._group.seed(hash((self._spec.seed, batch.first)))
 
-    def _backward(self, loss: Tensor) -> None:
-        scaled = self._scaler.scale(loss)
-        if scaled.requires_grad:
-            scaled.backward()
+    def _stopped_at(self, images: int) -> int:
+        return max([self._frozen_layer, *(layer for layer, until in self._spec.schedule.thaws if images < until)])
 
     def _tensors(self) -> dict[str, Tensor]:
         """Named by the cfg's layer numbers, so that a checkpoint does not depend on how the network is built."""

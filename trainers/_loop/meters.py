@@ -16,7 +16,7 @@ from trainers._meters.processor import processor_name
 from trainers._meters.speed import SpeedMeter, Totals
 
 # Change it with the trainer's speed or its updates: a sweep never ranks trials of two revisions together.
-_REVISION = "native 1"
+_REVISION = "native 2"
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,15 @@ class _Reading:
 
 
 class Meters:
-    """`progress`, `started` and `state` are collective: every rank must call them."""
+    """`started`, `peak_mib`, `progress` and `state` are collective: every rank must call them."""
 
     def __init__(self, group: Group, monitor: GpuMonitor) -> None:
         self._group, self.monitor = group, monitor
-        self._memory = PeakMemory(group.device)
+        self.memory = PeakMemory(group.device)
         self._earlier_peak_mib = 0.0
-        self.speed = SpeedMeter(monitor.energy_j)
+        self.speed = SpeedMeter(monitor.energy_j, on_gpu=group.device.type == "cuda")
 
-    def started(self, learner: Learner) -> Started:
+    def started(self, learner: Learner, **loading: Any) -> Started:
         device, memory = self._group.device, None
         versions = {"trainer": _REVISION, "torch": str(torch.__version__), "python": platform.python_version()}
         if device.type == "cuda":
@@ -49,8 +49,13 @@ class Meters:
             }
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name()
         names = " + ".join(sorted(set(self._group.gather(name))))
-        train_s = self.speed.totals.train_s
-        return Started(names, learner.precision, self._group.backend, versions, memory, learner.images_seen, train_s)
+        position = memory, learner.images_seen, self.speed.totals.train_s
+        return Started(
+            names, learner.precision, self._group.backend, versions, *position, learner.passes.execution, **loading
+        )
+
+    def peak_mib(self) -> float | None:
+        return _over_ranks(max, self._group.gather(self._peak_mib()))
 
     def progress(self, learner: Learner, updates: int, loss: float, *, last: bool) -> Progress:
         monitor, samples = self.monitor, self.monitor.drain(last=last)
@@ -77,14 +82,15 @@ class Meters:
         mine = {"totals": asdict(self.speed.totals), "peak_mib": self._peak_mib(), "energy_j": self.monitor.energy_j()}
         return self._group.gather(mine)
 
-    def restore(self, state: list[dict[str, Any]]) -> None:
+    def restore(self, state: list[dict[str, Any]], *, same_path: bool) -> None:
+        """The steady state of another code path is forgotten."""
         mine = state[self._group.rank]
-        self.speed.totals = Totals(**mine["totals"])
+        self.speed.totals = Totals(**mine["totals"]) if same_path else Totals(mine["totals"]["train_s"])
         self._earlier_peak_mib = mine["peak_mib"] or 0
         self.monitor.add_energy(mine["energy_j"] or 0)
 
     def _peak_mib(self) -> float | None:
-        peak = self._memory.mib()
+        peak = self.memory.mib()
         return peak and max(peak, self._earlier_peak_mib)
 
 

@@ -1,33 +1,24 @@
 """Trains one configuration on one rank. All ranks of a trial yield the same sequence of reports."""
 
 import math
-import re
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
-import torch
-
 from trainers._contract import Alive, Checkpoint, Diverged, Evaluated, Finished, Progress, Project, Report, TrialSpec
-from trainers._data.stream import Request, Stream, input_shape
-from trainers._errors import OutOfMemory, bad_input
+from trainers._data.sizes import input_shape, input_shapes
+from trainers._data.stream import Request, requests_of
 from trainers._loop.ceiling import network_only_images_per_s
 from trainers._loop.checkpoint import pack, unpack
-from trainers._loop.learner import Learner
-from trainers._loop.meters import Meters
 from trainers._loop.pacing import plan_pause
 from trainers._loop.ranks import Group
+from trainers._loop.rig import Rig, naming_a_full_device
 from trainers._loop.validation import calibrate, validate
-from trainers._meters.cuda import card_uuid
-from trainers._meters.nvml import GpuMonitor
 
-# Kernel selection, first allocations and the loader's start fall into these, which are not steady state.
+# First allocations and the loader's start fall into these, which are not steady state.
 _START_UP_UPDATES = 3
 _REPORTS = 50
 _MOST_UPDATES_PER_REPORT = 100
-_CARD_IS_FULL = re.compile(r"CUDA.*out of memory|ALLOC_FAILED|OutOfMemoryError")
-_HOST_IS_FULL = re.compile(r"out of memory|can't allocate memory|bad_alloc|Insufficient memory|MemoryError")
-_NO_SHARED_MEMORY = re.compile(r"shared memory ?\(shm\)|out of shared memory|unable to write to file </torch_")
 
 
 def train(
@@ -38,32 +29,17 @@ def train(
     `checkpoint` is the content of one that this trial reported before. Time that the caller spends on an
     `Evaluated` or a `Checkpoint` is not counted as training time.
     """
-    assert group.size == spec.layout.gpus
-    on_gpu = group.device.type == "cuda"
-    # A GPU rank keeps one core to feed the card. A CPU rank computes on all, and loads in between.
-    torch.set_num_threads(1 if on_gpu else spec.cpus)
-    uuid = card_uuid(group.device) if on_gpu else None
-    try:
-        with (
-            closing(GpuMonitor(uuid, group.rank)) as monitor,
-            closing(Stream(project, spec.seed, max(1, spec.cpus - 1) if on_gpu else 0, group.device)) as stream,
-        ):
-            yield from _Trial(project, spec, group, stream, monitor).run(checkpoint)
-    except Exception as error:
-        if _NO_SHARED_MEMORY.search(str(error)):
-            remedy = "Enlarge it (docker run --shm-size 2g), or lower cpus_per_gpu"
-            raise bad_input("/dev/shm", None, "is too small for the image loaders", remedy) from error
-        # For a GPU rank, the host's memory says nothing about the micro-batch.
-        if (_CARD_IS_FULL if on_gpu else _HOST_IS_FULL).search(f"{type(error).__name__}: {error}"):
-            raise OutOfMemory(str(error).strip().partition("\n")[0][:300] or "out of memory") from error
-        raise
+    with naming_a_full_device(group.device), closing(Rig(project, spec, group)) as rig:
+        yield from rig.start(input_shapes(project, spec.schedule, spec.seed))
+        yield from _Trial(rig).run(checkpoint)
 
 
 class _Trial:
-    def __init__(self, project: Project, spec: TrialSpec, group: Group, stream: Stream, monitor: GpuMonitor) -> None:
-        self._project, self._spec, self._group, self._stream = project, spec, group, stream
-        self._meters = Meters(group, monitor)
-        self._learner = Learner(project, spec, group)
+    def __init__(self, rig: Rig) -> None:
+        spec = rig.spec
+        self._rig, self._project, self._spec, self._group, self._stream = rig, rig.project, spec, rig.group, rig.stream
+        self._meters, self._learner = rig.meters, rig.learner
+        self._code_path = [rig.learner.passes.execution, rig.stream.paints_on_card]
         self._loss = math.nan
         self._updates = spec.schedule.images // spec.layout.global_batch
         self._update_s = self._unsaved_s = 0.0
@@ -78,10 +54,10 @@ class _Trial:
         if checkpoint:
             tensors, values = unpack(checkpoint)
             learner.restore(tensors, values["learner"])
-            meters.restore(values["meters"])
+            meters.restore(values["meters"], same_path=values.get("code_path") == self._code_path)
             meters.monitor.images_seen = learner.images_seen
             del tensors
-        yield meters.started(learner)
+        yield self._rig.started()
         meters.monitor.start()
         evaluations = {min(last, math.ceil(point / spec.layout.global_batch)) for point in spec.evaluate_at}
         start_up = min(self._done + _START_UP_UPDATES, last - 1)
@@ -137,7 +113,8 @@ class _Trial:
         save, self._updates_to_pause = self._group.gather(mine)[0]
         if save:
             meters, (tensors, values) = self._meters.state(), learner.state()
-            content = b"" if self._group.rank else pack(tensors, {"learner": values, "meters": meters})
+            values = {"learner": values, "meters": meters, "code_path": self._code_path}
+            content = b"" if self._group.rank else pack(tensors, values)
             yield Checkpoint(learner.images_seen, content)
             self._unsaved_s = 0.0
             self._start_clocks()
@@ -149,12 +126,11 @@ class _Trial:
         self._meters.speed.resume()
 
     def _finished(self) -> Finished:
-        learner, group = self._learner, self._group
         weights = self._weights()
         if self._project.recipe.augmentation.random:  # No one input size stands for the trial.
             return Finished(weights)
-        speed = group.gather(self._meters.speed.totals.images_per_s or 0)[0]
-        return Finished(weights, network_only_images_per_s(learner, self._stream, self._spec, group, speed))
+        speed = self._group.gather(self._meters.speed.totals.images_per_s or 0)[0]
+        return Finished(weights, network_only_images_per_s(self._rig, speed))
 
     def _evaluate(self) -> Evaluated | None:
         """None if the batch-norm statistics are not finite."""
@@ -170,13 +146,9 @@ class _Trial:
         return b"" if self._group.rank else learner.network.weights(learner.images_seen).to_bytes()
 
     def _requests(self, done: int, stop: int) -> Iterator[Request]:
-        spec, layout = self._spec, self._spec.layout
-        share = layout.global_batch // layout.gpus
-        for seen in range(done * layout.global_batch, stop * layout.global_batch, layout.global_batch):
-            shape = input_shape(self._project, spec.schedule, spec.seed, seen)
-            mine = seen + self._group.rank * share
-            for first in range(mine, mine + share, layout.micro_batch):
-                yield Request(first, layout.micro_batch, shape)
+        spec, batch = self._spec, self._spec.layout.global_batch
+        shapes = (input_shape(self._project, spec.schedule, spec.seed, update * batch) for update in range(done, stop))
+        return requests_of(spec.layout, self._group.rank, done * batch, shapes)
 
     def _progress(self) -> Progress:
         return self._meters.progress(self._learner, self._done, self._loss, last=self._done == self._updates)

@@ -1,15 +1,20 @@
 """Scores a network in the middle of training, with the work split over the ranks."""
 
+from collections.abc import Sequence
+
 import torch
 
 from trainers._contract import Project, Score, TrialSpec
 from trainers._data.stream import Request, Stream
-from trainers._evaluation.detection import detect
+from trainers._evaluation.detection import Detections, detect
 from trainers._evaluation.scoring import score
 from trainers._loop.learner import Learner
 from trainers._loop.ranks import Group
+from trainers._network.network import NORM_MOMENTUM
 
 _CALIBRATION_IMAGES = 512
+# More images at once would hardly be faster, and their memory comes on top of a CUDA graph's.
+_MOST_EVALUATED_AT_ONCE = 16
 
 
 @torch.no_grad()
@@ -29,27 +34,22 @@ def calibrate(learner: Learner, stream: Stream, spec: TrialSpec, group: Group) -
     firsts = range(0, _CALIBRATION_IMAGES, micro_batch)
     mine = firsts[group.rank :: group.size]
     statistics = [s for norm in norms for s in (norm.running_mean, norm.running_var) if s is not None]
-    for statistic in statistics:
-        statistic.zero_()
-    momentum = norms[0].momentum
-    for done, batch in enumerate(stream.load(Request(first, micro_batch, shape) for first in mine), 1):
-        for norm in norms:
-            norm.momentum = 1 / done
-        learner.forward(batch)
-    for norm in norms:
-        norm.momentum = momentum
-    pooled = torch.cat(statistics) * (len(mine) / len(firsts))
+    pooled = torch.zeros_like(torch.cat(statistics))
+    for batch in stream.load(Request(first, micro_batch, shape) for first in mine):
+        # A graph has its momentum fixed. From zero, a pass leaves that share of its own statistics.
+        torch._foreach_zero_(statistics)
+        learner.observe(batch)
+        pooled += torch.cat(statistics)
+    pooled /= NORM_MOMENTUM * len(firsts)
     group.add_up(pooled)
-    for statistic, part in zip(statistics, pooled.split([len(s) for s in statistics]), strict=True):
-        statistic.copy_(part)
+    torch._foreach_copy_(statistics, list(pooled.split([len(statistic) for statistic in statistics])))
     return bool(pooled.isfinite().all())
 
 
 def validate(learner: Learner, project: Project, spec: TrialSpec, group: Group) -> Score:
     """Each image is detected on exactly one rank, and the first rank scores them all together."""
     val = project.dataset.val
-    mine = detect(learner.network, val.images[group.rank :: group.size], spec.layout.micro_batch, spec.cpus)
-    learner.train_mode()
+    mine = _detect(learner, val.images[group.rank :: group.size], spec)
     shares = group.gather(mine)
     result = None
     if group.rank == 0:
@@ -58,3 +58,14 @@ def validate(learner: Learner, project: Project, spec: TrialSpec, group: Group) 
     first = group.gather(result)[0]
     assert first is not None
     return first
+
+
+def rehearse_evaluation(learner: Learner, project: Project, spec: TrialSpec) -> None:
+    """Takes the memory that the network needs in an evaluation."""
+    _detect(learner, project.dataset.val.images[:_MOST_EVALUATED_AT_ONCE], spec)
+
+
+def _detect(learner: Learner, paths: Sequence[str], spec: TrialSpec) -> list[Detections]:
+    found = detect(learner.network, paths, min(spec.layout.micro_batch, _MOST_EVALUATED_AT_ONCE), spec.cpus)
+    learner.train_mode()
+    return found

@@ -14,3 +14,9 @@ def visible_cards() -> dict[str, str]:
         return {}
     torch.cuda.init()  # Until then, the count is PyTorch's guess from NVML and CUDA_VISIBLE_DEVICES.
     return {card_uuid(index): torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
+
+
+def free_bytes(device: torch.device) -> float:
+    """What this process may still reserve."""
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device))

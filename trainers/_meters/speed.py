@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from trainers._meters.stopwatch import Stopwatch
+
 T = TypeVar("T")
 
 
@@ -42,33 +44,37 @@ class Totals:
 class SpeedMeter:
     """Counts only between `resume` and `mark`. The caller waits for the device before either."""
 
-    def __init__(self, energy_j: Callable[[], float | None], clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, energy_j: Callable[[], float | None], clock: Callable[[], float] = time.perf_counter, *, on_gpu: bool
+    ) -> None:
         self.totals = Totals()
         self._energy_j, self._clock = energy_j, clock
+        self._waits = Stopwatch(by_events=on_gpu, clock=clock)
         self.resume()
 
     def resume(self) -> None:
-        self._since_j, self._since_s, self._wait_s = self._energy_j(), self._clock(), 0.0
+        self._since_j, self._since_s = self._energy_j(), self._clock()
 
     def waiting_for(self, batches: Iterator[T]) -> Iterator[T]:
-        """Passes the batches on, and counts the time until each arrives as data wait."""
-        asked = self._clock()
-        for batch in batches:
-            self._wait_s += self._clock() - asked
+        """Passes the batches on, and counts the time for which each keeps the device from training as data wait."""
+        while True:
+            with self._waits.timing():
+                batch = next(batches, None)
+            if batch is None:
+                return
             yield batch
-            asked = self._clock()
 
     def mark(self, images: int, steady: bool, sync_s: float = 0.0) -> float:
         """Closes a window in which all ranks together trained on `images`, opens the next, and gives its length."""
         totals, now_j, now_s = self.totals, self._energy_j(), self._clock()
-        seconds = now_s - self._since_s
+        seconds, wait_s = now_s - self._since_s, self._waits.take_s()
         totals.train_s += seconds
         if steady:
             totals.images += images
             totals.seconds += seconds
-            totals.wait_s += self._wait_s
+            totals.wait_s += wait_s
             totals.sync_s += sync_s
             if now_j is not None and self._since_j is not None:
                 totals.energy_j += now_j - self._since_j
-        self._since_j, self._since_s, self._wait_s = now_j, now_s, 0.0
+        self._since_j, self._since_s = now_j, now_s
         return seconds

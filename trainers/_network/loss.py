@@ -26,9 +26,9 @@ class HeadLoss:
         self._mask = torch.tensor(head.mask, device=device)
 
     def __call__(self, z: Tensor, truths: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        """Two sums over the micro-batch: one whose gradient with respect to `z` is −δ, and one to show.
+        """The gradient for `z`, which is −δ, and a sum over the micro-batch to show.
 
-        The second is what Darknet logs, less a term of at most `iou_normalizer` per micro-batch. Under an IoU
+        That is what Darknet logs, less a term of at most `iou_normalizer` per micro-batch. Under an IoU
         loss it leaves out the box deltas, which do not shrink as boxes improve.
         """
         head = self._head
@@ -37,7 +37,7 @@ class HeadLoss:
             shown = delta.square().sum()
         else:
             shown = head.obj_normalizer * delta.unflatten(1, (len(head.mask), -1))[:, :, 4:].square().sum()
-        return -head.delta_normalizer * (z * delta).sum(), shown
+        return -head.delta_normalizer * delta, shown
 
     @torch.no_grad()
     def delta(self, z: Tensor, truths: Tensor, shape: Shape) -> Tensor:

@@ -12,6 +12,7 @@ from trainers._darknet.architecture import Architecture
 from trainers._darknet.layers import Convolution, Dropout, Head, MaxPool, Route, Shortcut, Upsample
 from trainers._darknet.weights import Weights
 
+NORM_MOMENTUM = 0.01
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda x: x,
     "leaky": partial(functional.leaky_relu, negative_slope=0.1, inplace=True),
@@ -31,7 +32,7 @@ class ConvBlock(nn.Module):
         limit = math.sqrt(2 / math.prod(layer.kernel_shape[1:]))
         self.kernel = nn.Parameter(torch.empty(layer.kernel_shape).uniform_(-limit, limit, generator=generator))
         self.bias = None if layer.batch_normalize else nn.Parameter(torch.zeros(layer.filters))
-        self.norm = nn.BatchNorm2d(layer.filters, eps=1e-5, momentum=0.01) if layer.batch_normalize else None
+        self.norm = nn.BatchNorm2d(layer.filters, eps=1e-5, momentum=NORM_MOMENTUM) if layer.batch_normalize else None
         if self.norm:
             self.norm.num_batches_tracked = None  # Nothing reads it, and it costs a kernel per pass.
 

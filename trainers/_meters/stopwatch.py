@@ -1,17 +1,17 @@
-"""The time that a rank spends in the all-reduce, which includes waiting for slower ranks."""
+"""Adds up the time of many short steps, such as the all-reduce or the wait for images."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 
-class SyncTimer:
+class Stopwatch:
     """On a GPU the host runs ahead of the card, so events in the card's own queue take the time."""
 
-    def __init__(self, device: torch.device, ranks: int) -> None:
-        self._by_events = device.type == "cuda" and ranks > 1
+    def __init__(self, *, by_events: bool, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._by_events, self._clock = by_events, clock
         self._seconds = 0.0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
@@ -24,9 +24,9 @@ class SyncTimer:
             after.record()
             self._events.append((before, after))
         else:
-            began = time.perf_counter()
+            began = self._clock()
             yield
-            self._seconds += time.perf_counter() - began
+            self._seconds += self._clock() - began
 
     def take_s(self) -> float:
         """Since the last call. The caller waits for the device first."""

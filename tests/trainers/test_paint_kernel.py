@@ -1,0 +1,51 @@
+"""The GPU's kernel against OpenCV. Without a GPU, Triton's interpreter runs it."""
+
+from functools import partial
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from tests.support import CPU, DEVICES
+from trainers._darknet.architecture import Shape
+from trainers._darknet.recipe import Augmentation
+from trainers._data.augment import DRAWS_PER_EXAMPLE, Draws, compose
+from trainers._data.chance import uniform
+from trainers._data.dataset import Split
+from trainers._data.host_painter import HostPainter
+from trainers._data.pictures import Pictures
+
+paint_kernel = pytest.importorskip("trainers._data.paint_kernel", reason="needs Triton")
+GEOMETRY = {"jitter": 0.4, "resize": 1.5, "flip": True, "mosaic": True}
+COLOURS = {"hue": 0.3, "saturation": 1.5, "exposure": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("channels", "settings", "tolerance"),
+    [(3, GEOMETRY, 1), (3, COLOURS, 2), (3, GEOMETRY | COLOURS, 8), (1, GEOMETRY | COLOURS | {"letter_box": True}, 2)],
+    ids=["geometry", "colours", "both", "grey"],
+)
+def test_the_kernel_paints_what_opencv_paints(tmp_path, monkeypatch, channels, settings, tolerance):
+    """On noise, where a pixel from the wrong place is off by 85 levels. A level of rounding can move a hue a step."""
+    rng, shape, settings = np.random.default_rng(0), Shape(channels, 22, 30), Augmentation(**settings)
+    sizes = [(22, 30)] * 3 if not settings.jitter else [(9, 50), (40, 33), (17, 17)]
+    paths = [str(tmp_path / f"{number}.png") for number in range(3)]
+    for path, size in zip(paths, sizes, strict=True):
+        cv2.imwrite(path, rng.integers(0, 256, (*size, 3), np.uint8))
+    split = Split.of([(path, np.zeros((0, 5), np.float32)) for path in paths])
+    pictures = Pictures(paths, shape, None, 1)
+    draws = Draws.of(uniform(0, 0, 0, 8, DRAWS_PER_EXAMPLE), 3, settings)
+    composing = partial(compose, split=split, settings=settings, shape=shape, slots=1)
+    expected, _ = HostPainter(pictures, CPU, None).order(draws, shape, composing)()
+
+    pixels, index = np.empty(pictures.cached_bytes, np.uint8), pictures.index[draws.sources]
+    pictures.read_into(pixels, 0)
+    if len(DEVICES) == 1:
+        monkeypatch.setattr(paint_kernel, "_BLOCK", 1024)  # The interpreter's time goes by the block.
+    images = paint_kernel.paint(
+        torch.from_numpy(pixels).to(DEVICES[-1]), index, composing(draws, index[..., 1:3]), shape
+    )
+    error = (images.cpu().int() - expected).float()
+    assert error.abs().quantile(0.995) <= tolerance
+    assert abs(error.mean()) < 0.7

@@ -1,0 +1,101 @@
+"""The file of decoded pictures."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import pytest
+
+from trainers._darknet.architecture import Shape
+from trainers._data import pictures as module
+from trainers._data.pictures import Pictures
+from trainers._errors import InputError
+
+SHAPE = Shape(3, 32, 32)
+EACH = 20 * 30 * 3
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "yolosweep" / "pictures"
+
+
+@pytest.fixture
+def paths(tmp_path, folder):
+    """Picture n has the level n throughout."""
+    for level in range(10):
+        cv2.imwrite(str(tmp_path / f"{level}.bmp"), np.full((20, 30, 3), level, np.uint8))
+    return [str(tmp_path / f"{level}.bmp") for level in range(10)]
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    calls, read_image = [], module.read_image
+    monkeypatch.setattr(module, "read_image", lambda path, channels: calls.append(path) or read_image(path, channels))
+    return calls
+
+
+def levels(pictures):
+    return [int(pictures.read(number).pixels.max()) for number in range(len(pictures))]
+
+
+def test_each_picture_is_decoded_once_for_all_who_ask_together(paths, decoded):
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: levels(Pictures(paths, SHAPE, None, 2)), range(4)))
+    assert found == [list(range(10))] * 4
+    assert sorted(decoded) == paths
+
+
+def test_the_file_keeps_to_its_limit_and_the_rest_is_decoded_at_each_use(paths, folder, decoded):
+    pictures = Pictures(paths, SHAPE, 4 * EACH + 1, 2)
+    decoded.clear()
+    assert levels(pictures) == list(range(10))
+    assert [pictures.read(number).mean for number in (3, 4)] == [(3, 3, 3), (4, 4, 4)]
+    assert decoded == [*paths[4:], paths[4]]
+    assert [path.stat().st_size for path in folder.glob("*.pixels")] == [4 * EACH]
+
+
+def test_a_changed_picture_is_noticed_even_at_its_old_size_and_date(paths):
+    Pictures(paths, SHAPE, None, 1).close()
+    before = os.stat(paths[2])  # noqa: PTH116
+    while os.stat(paths[2]).st_ctime_ns == before.st_ctime_ns:  # noqa: PTH116
+        cv2.imwrite(paths[2], np.full((20, 30, 3), 77, np.uint8))
+        os.utime(paths[2], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert levels(Pictures(paths, SHAPE, None, 1))[2] == 77
+
+
+def test_a_new_file_removes_those_that_nobody_reads(paths, folder):
+    Pictures(paths[:1], SHAPE, None, 1).close()
+    in_use = Pictures(paths[:2], SHAPE, None, 1)
+    Pictures(paths[:3], SHAPE, None, 1).close()
+    assert sorted(path.stat().st_size // EACH for path in folder.glob("*.pixels")) == [2, 3]
+    assert levels(in_use) == [0, 1]
+
+
+@pytest.mark.parametrize("suffix", ["pixels", "npy"])
+def test_a_file_that_was_cut_short_is_made_again(paths, folder, suffix):
+    Pictures(paths, SHAPE, None, 1).close()
+    os.truncate(next(folder.glob(f"*.{suffix}")), 150)
+    assert levels(Pictures(paths, SHAPE, None, 1)) == list(range(10))
+
+
+def test_training_goes_on_where_nothing_can_be_written(paths, tmp_path):
+    (tmp_path / "cache").touch()
+    pictures = Pictures(paths, SHAPE, None, 1)
+    assert "cannot hold decoded images (Not a directory)" in pictures.problem
+    assert levels(pictures) == list(range(10))
+
+
+def test_a_broken_picture_is_named_and_leaves_no_file(paths, folder):
+    os.truncate(paths[7], 10)
+    with pytest.raises(InputError, match=r"7\.bmp: cannot be decoded"):
+        Pictures(paths, SHAPE, None, 2)
+    assert [path.name for path in folder.iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize("limit", [0, None])
+def test_a_large_picture_is_kept_at_twice_the_input(tmp_path, folder, limit):
+    cv2.imwrite(str(tmp_path / "a.png"), np.zeros((300, 600, 3), np.uint8))
+    assert Pictures([str(tmp_path / "a.png")], SHAPE, limit, 1).read(0).pixels.shape == (64, 128, 3)

@@ -1,0 +1,13 @@
+"""Random numbers that can be drawn from any point of their sequence."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+EXAMPLES, SIZES = range(2)
+
+
+def uniform(seed: int, sequence: int, first: int, count: int, each: int) -> NDArray[np.float64]:
+    """Rows `first` and on of an endless table with `each` columns, in 0..1."""
+    assert each % 4 == 0, "one step of Philox's counter gives four numbers"
+    bits = np.random.Philox(key=seed << 8 | sequence, counter=first * each // 4)
+    return np.random.Generator(bits).random((count, each))

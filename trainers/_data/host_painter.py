@@ -1,0 +1,93 @@
+"""Turns scenes into pixels with OpenCV. It serves CPU ranks, and is the reference for the GPU's kernel."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainers._darknet.architecture import Shape
+from trainers._data.augment import Draws, Integers, Scenes
+from trainers._data.images import Image, with_channel_axis
+from trainers._data.pictures import Picture, Pictures
+
+Compose = Callable[[Draws, Integers], Scenes]
+Order = Callable[[], tuple[Tensor, Tensor]]
+"""Gives the images and truths of the examples that were ordered, on the device."""
+
+_EXAMPLES_PER_PART = 8
+
+
+class HostPainter:
+    def __init__(self, pictures: Pictures, device: torch.device, pool: Executor | None) -> None:
+        """Without a `pool`, the work is done when an order is collected."""
+        self._pictures, self._device, self._pool = pictures, device, pool
+
+    def order(self, draws: Draws, shape: Shape, compose: Compose) -> Order:
+        count, device = len(draws.sources), self._device
+        size = (count, shape.height, shape.width, shape.channels)
+        images = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        rows = [slice(start, start + _EXAMPLES_PER_PART) for start in range(0, count, _EXAMPLES_PER_PART)]
+        jobs = [partial(self._paint_part, draws.part(part), compose, images.numpy()[part]) for part in rows]
+        parts = [self._pool.submit(job).result if self._pool else job for job in jobs]
+
+        def collect() -> tuple[Tensor, Tensor]:
+            truths = np.concatenate([part() for part in parts])
+            return images.to(device, non_blocking=True), sent(truths, device)
+
+        return collect
+
+    def _paint_part(self, draws: Draws, compose: Compose, canvases: Image) -> np.ndarray:
+        shown = [[self._pictures.read(source) for source in row if source >= 0] for row in draws.sources.tolist()]
+        sizes = np.ones((len(shown), 4, 2), np.int64)
+        sizes[draws.sources >= 0] = [picture.pixels.shape[1::-1] for row in shown for picture in row]
+        scenes = compose(draws, sizes)
+        for example, (canvas, row) in enumerate(zip(canvases, shown, strict=True)):
+            for tile, picture in enumerate(row):
+                _paint_tile(canvas, picture, scenes, example, tile)
+        return scenes.truths
+
+
+def sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def distort_colour(image: Image, hue: float, saturation: float, exposure: float) -> Image:
+    """`hue` is a fraction of a turn, and the other two are factors."""
+    if (hue, saturation, exposure) == (0, 1, 1):
+        return image
+    levels = np.arange(256, dtype=np.float32)
+    # As in Darknet, the 8-bit hue saturates at 0, and wraps only on the way back to RGB.
+    table = np.stack([levels + 179 * hue, levels * saturation, levels * exposure], axis=-1)
+    table = np.rint(table).clip(0, 255).astype(np.uint8)
+    if image.shape[2] == 1:
+        return table[:, 2][image]
+    hsv = cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table[None])
+    return with_channel_axis(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
+
+
+def _paint_tile(canvas: Image, picture: Picture, scenes: Scenes, example: int, tile: int) -> None:
+    height, width = canvas.shape[:2]
+    view = cv2.resize(_cropped(picture, scenes.crops[example, tile].tolist()), (width, height))
+    view = with_channel_axis(cv2.flip(view, 1) if scenes.flips[example, tile] else view)
+    (cut_x, cut_y), (dx, dy) = scenes.cuts[example].tolist(), scenes.shifts[example, tile].tolist()
+    x0, x1 = (cut_x, width) if tile % 2 else (0, cut_x)
+    y0, y1 = (cut_y, height) if tile // 2 else (0, cut_y)
+    if x0 < x1 and y0 < y1:
+        part = view[y0 - dy : y1 - dy, x0 - dx : x1 - dx]
+        canvas[y0:y1, x0:x1] = distort_colour(part, *scenes.colours[example, tile].tolist())
+
+
+def _cropped(picture: Picture, crop: list[int]) -> np.ndarray:
+    height, width = picture.pixels.shape[:2]
+    left, right, top, bottom = (max(0, move) for move in crop)
+    inside = picture.pixels[top : height - bottom, left : width - right]
+    if min(crop) >= 0:
+        return inside
+    left, right, top, bottom = (max(0, -move) for move in crop)
+    return cv2.copyMakeBorder(inside, top, bottom, left, right, cv2.BORDER_CONSTANT, value=picture.mean)

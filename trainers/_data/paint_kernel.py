@@ -1,0 +1,157 @@
+"""One Triton kernel that does all that `host_painter` does to pixels, reading and writing each once."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainers._darknet.architecture import Shape
+from trainers._data.augment import Integers, Scenes
+from trainers._data.host_painter import sent
+
+_BLOCK = 512
+_COLUMNS = tl.constexpr(15)
+
+
+def paint(pixels: Tensor, index: Integers, scenes: Scenes, shape: Shape) -> Tensor:
+    """`index` has a row for each tile, which describes its picture among `pixels`."""
+    count, device = len(index), pixels.device
+    cuts = np.broadcast_to(scenes.cuts[:, None], (count, 4, 2))
+    table = np.concatenate([index, scenes.crops, scenes.flips[..., None], scenes.shifts, cuts], axis=-1)
+    images = torch.empty((count, shape.height, shape.width, shape.channels), dtype=torch.uint8, device=device)
+    _paint[triton.cdiv(shape.height * shape.width, _BLOCK), count](
+        images,
+        pixels,
+        sent(table, device),
+        sent(scenes.colours.astype(np.float32), device),
+        shape.width,
+        shape.height,
+        channels=shape.channels,
+        coloured=bool((scenes.colours != (0, 1, 1)).any()),
+        block=_BLOCK,
+    )
+    return images
+
+
+@triton.jit(do_not_specialize=["width", "height"])
+def _paint(
+    images: tl.tensor,
+    pixels: tl.tensor,
+    table: tl.tensor,
+    colours: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    channels: tl.constexpr,
+    coloured: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    example = tl.program_id(1).to(tl.int64)
+    place = tl.program_id(0) * block + tl.arange(0, block)
+    wanted = place < width * height
+    place = tl.minimum(place, width * height - 1)
+    x, y = place % width, place // width
+    first = table + example * 4 * _COLUMNS
+    tile = (x >= _field(first, 13)).to(tl.int32) + 2 * (y >= _field(first, 14)).to(tl.int32)
+    row = first + tile * _COLUMNS
+
+    x, y = x - _field(row, 11), y - _field(row, 12)
+    x = tl.where(_field(row, 10) != 0, width - 1 - x, x)
+    across, down = _field(row, 1), _field(row, 2)
+    x0, x1, x_share = _neighbours(x, width, across, _field(row, 6), _field(row, 7))
+    y0, y1, y_share = _neighbours(y, height, down, _field(row, 8), _field(row, 9))
+    source = pixels + tl.load(row)
+    target = images + (example * width * height + place) * channels
+    colour = colours + (example * 4 + tile) * 3
+
+    red = _sample(source, _field(row, 3), x0, x1, x_share, y0, y1, y_share, across, down, channels)
+    if channels == 1:
+        tl.store(target, _level(red * tl.load(colour + 2)).to(tl.uint8), mask=wanted)
+    else:
+        green = _sample(source + 1, _field(row, 4), x0, x1, x_share, y0, y1, y_share, across, down, channels)
+        blue = _sample(source + 2, _field(row, 5), x0, x1, x_share, y0, y1, y_share, across, down, channels)
+        if coloured:
+            red, green, blue = _distort(red, green, blue, tl.load(colour), tl.load(colour + 1), tl.load(colour + 2))
+        tl.store(target, red.to(tl.uint8), mask=wanted)
+        tl.store(target + 1, green.to(tl.uint8), mask=wanted)
+        tl.store(target + 2, blue.to(tl.uint8), mask=wanted)
+
+
+@triton.jit
+def _field(row: tl.tensor, column: tl.constexpr) -> tl.tensor:
+    return tl.load(row + column).to(tl.int32)
+
+
+@triton.jit
+def _neighbours(place: tl.tensor, side: tl.tensor, picture: tl.tensor, near: tl.tensor, far: tl.tensor) -> tuple:
+    """Along one axis: the two pixels of the picture between which `place` lies, and the second one's weight."""
+    crop = picture - near - far
+    at = tl.maximum((place.to(tl.float32) + 0.5) * crop.to(tl.float32) / side.to(tl.float32) - 0.5, 0.0)
+    before = at.to(tl.int32)
+    return near + before, near + tl.minimum(before + 1, crop - 1), at - before.to(tl.float32)
+
+
+@triton.jit
+def _sample(
+    source: tl.tensor,
+    mean: tl.tensor,
+    x0: tl.tensor,
+    x1: tl.tensor,
+    x_share: tl.tensor,
+    y0: tl.tensor,
+    y1: tl.tensor,
+    y_share: tl.tensor,
+    across: tl.tensor,
+    down: tl.tensor,
+    channels: tl.constexpr,
+) -> tl.tensor:
+    upper = _pixel(source, mean, x0, y0, across, down, channels) * (1 - x_share)
+    upper += _pixel(source, mean, x1, y0, across, down, channels) * x_share
+    lower = _pixel(source, mean, x0, y1, across, down, channels) * (1 - x_share)
+    lower += _pixel(source, mean, x1, y1, across, down, channels) * x_share
+    return _level(upper + (lower - upper) * y_share)
+
+
+@triton.jit
+def _pixel(
+    source: tl.tensor,
+    mean: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    across: tl.tensor,
+    down: tl.tensor,
+    channels: tl.constexpr,
+) -> tl.tensor:
+    inside = (x >= 0) & (x < across) & (y >= 0) & (y < down)
+    value = tl.load(source + (y * across + x) * channels, mask=inside, other=0)
+    return tl.where(inside, value.to(tl.float32), mean.to(tl.float32))
+
+
+@triton.jit
+def _level(value: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.floor(value + 0.5), 0.0), 255.0)
+
+
+@triton.jit
+def _distort(
+    red: tl.tensor, green: tl.tensor, blue: tl.tensor, turn: tl.tensor, saturate: tl.tensor, expose: tl.tensor
+) -> tuple:
+    """Through OpenCV's 8-bit HSV, whose hue has 180 steps."""
+    value = tl.maximum(tl.maximum(red, green), blue)
+    spread = value - tl.minimum(tl.minimum(red, green), blue)
+    sextants = tl.where(value == green, blue - red + 2 * spread, red - green + 4 * spread)
+    hue = tl.floor(30 * tl.where(value == red, green - blue, sextants) / tl.maximum(spread, 1.0) + 0.5)
+    hue = _level(tl.where(hue < 0, hue + 180, hue) + 179 * turn) / 30
+    saturation = _level(_level(255 * spread / tl.maximum(value, 1.0)) * saturate) / 255
+    value = _level(value * expose)
+    return (
+        _channel(hue + 5, saturation, value),
+        _channel(hue + 3, saturation, value),
+        _channel(hue + 1, saturation, value),
+    )
+
+
+@triton.jit
+def _channel(angle: tl.tensor, saturation: tl.tensor, value: tl.tensor) -> tl.tensor:
+    angle -= 6 * tl.floor(angle / 6)
+    return _level(value * (1 - saturation * tl.maximum(tl.minimum(tl.minimum(angle, 4 - angle), 1.0), 0.0)))

@@ -1,0 +1,156 @@
+"""The training pictures, decoded once per machine into a file of bounded size that all its processes read.
+
+Examples are drawn uniformly, so no picture is worth more than another: the file keeps the first ones that fit, and the
+others are decoded at each use. The pixels are the same either way.
+"""
+
+import fcntl
+import hashlib
+import io
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import cv2
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from trainers._darknet.architecture import Shape
+from trainers._data.images import Image, read_image, with_channel_axis
+from trainers._files import cache_folder, write_atomically
+
+_FORMAT = 1
+_PIXELS, _INDEX = ".pixels", ".npy"
+# A picture is kept at up to this many times the largest input, which is as far as the usual crops enlarge it.
+_DETAIL = 2
+_PICTURES_PER_ROUND = 128
+
+
+class Picture(NamedTuple):
+    pixels: Image
+    mean: tuple[int, ...]
+    """Of three channels, also for a grey one. Padding takes this colour."""
+
+
+def describe(start: int, picture: Picture) -> tuple[int, ...]:
+    """A row of an index: where its pixels start, its width and height, and its mean."""
+    return start, picture.pixels.shape[1], picture.pixels.shape[0], *picture.mean
+
+
+class Pictures:
+    def __init__(self, paths: Sequence[str], largest: Shape, limit_bytes: int | None, threads: int) -> None:
+        """Fills the file unless it is there. By default it may take a quarter of the machine's memory."""
+        self._paths, self._largest = paths, largest
+        self._file: BinaryIO | None = None
+        self.index: NDArray[np.int64] = np.empty((0, 6), np.int64)
+        """One row for each picture in the file."""
+        self.problem: str | None = None
+        limit = psutil.virtual_memory().total // 4 if limit_bytes is None else limit_bytes
+        self.key = _key(paths, largest, limit)
+        """Changes with anything that changes the file."""
+        if not limit:
+            return
+        folder = cache_folder("pictures")
+        try:
+            self._open(folder, limit, threads)
+        except OSError as error:
+            self.problem = f"{folder} cannot hold decoded images ({error.strerror}), so each is decoded at every use"
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    @property
+    def cached_bytes(self) -> int:
+        return int(self.index[:, 1:3].prod(axis=1).sum()) * self._largest.channels
+
+    def read(self, number: int) -> Picture:
+        """Threads may call it at once."""
+        if number >= len(self.index):
+            return self._decode(self._paths[number])
+        start, width, height, *mean = self.index[number].tolist()
+        pixels = np.empty((height, width, self._largest.channels), np.uint8)
+        self.read_into(pixels, start)
+        return Picture(pixels, tuple(mean))
+
+    def read_into(self, target: NDArray[np.uint8], start: int) -> None:
+        """Unlike a memory map, this leaves the file's pages to the system, and out of a rank's resident memory."""
+        assert self._file
+        if os.preadv(self._file.fileno(), [target.data], start) != target.nbytes:
+            raise OSError(f"{self._file.name} was cut short while in use")
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _open(self, folder: Path, limit: int, threads: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{self.key}{_PIXELS}"
+        with (folder / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not self._load_index(path):
+                _remove_unused(folder)
+                self._fill(path, min(limit, shutil.disk_usage(folder).free // 2), threads)
+            self._file = path.open("rb")
+            fcntl.flock(self._file, fcntl.LOCK_SH)
+
+    def _load_index(self, path: Path) -> bool:
+        """The index is written last, so it vouches for the file."""
+        empty = self.index
+        with suppress(OSError, ValueError, EOFError):
+            self.index = np.load(path.with_suffix(_INDEX), allow_pickle=False)
+            if self.cached_bytes == path.stat().st_size:
+                return True
+        self.index = empty
+        return False
+
+    def _fill(self, path: Path, room: int, threads: int) -> None:
+        rows = []
+        try:
+            with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
+                rounds = (self._paths[at : at + _PICTURES_PER_ROUND] for at in range(0, len(self), _PICTURES_PER_ROUND))
+                for picture in (picture for paths in rounds for picture in pool.map(self._decode, paths)):
+                    if file.tell() + picture.pixels.nbytes > room:
+                        break
+                    rows.append(describe(file.tell(), picture))
+                    file.write(picture.pixels.data)
+                file.flush()
+                os.fsync(file.fileno())
+            index, content = np.array(rows, np.int64).reshape(-1, 6), io.BytesIO()
+            np.save(content, index)
+            write_atomically(path.with_suffix(_INDEX), content.getvalue())
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+        self.index = index
+
+    def _decode(self, path: str) -> Picture:
+        pixels = read_image(path, self._largest.channels)
+        height, width = pixels.shape[:2]
+        scale = _DETAIL * max(self._largest.width / width, self._largest.height / height)
+        if scale < 1:
+            size = (round(width * scale), round(height * scale))
+            pixels = with_channel_axis(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR))
+        return Picture(pixels, tuple(round(value) for value in cv2.mean(pixels)[:3]))
+
+
+def _key(paths: Sequence[str], largest: Shape, limit: int) -> str:
+    digest = hashlib.sha256(repr((_FORMAT, cv2.__version__, largest, limit)).encode())
+    for path in paths:
+        with suppress(OSError):  # Decoding names the fault.
+            status = Path(path).stat()
+            digest.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return digest.hexdigest()[:32]
+
+
+def _remove_unused(folder: Path) -> None:
+    """So the folder holds one file, besides those that running trials read."""
+    for path in folder.glob(f"*{_PIXELS}"):
+        with suppress(BlockingIOError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.with_suffix(_INDEX).unlink(missing_ok=True)
+            path.unlink()

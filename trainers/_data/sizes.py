@@ -1,0 +1,57 @@
+"""The size of the network's input, which varies under `random`."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from trainers._contract import Project
+from trainers._darknet.architecture import Shape
+from trainers._darknet.schedule import Schedule
+from trainers._data.augment import factor_of
+from trainers._data.chance import SIZES, uniform
+
+_ROUNDS_PER_SIZE = 10
+
+
+def input_shape(project: Project, schedule: Schedule, seed: int, images_seen: int) -> Shape:
+    """The input of the update that starts at `images_seen`."""
+    if not project.recipe.augmentation.random:
+        return project.architecture.input
+    return _drawn(project, schedule, seed, images_seen // _period(project), 1)[0]
+
+
+def input_shapes(project: Project, schedule: Schedule, seed: int) -> list[Shape]:
+    """All that a trial meets, with the cfg's own, from the largest down."""
+    count = -(-schedule.images // _period(project)) if project.recipe.augmentation.random else 0
+    return sorted({project.architecture.input, *_drawn(project, schedule, seed, 0, count)}, reverse=True)
+
+
+def largest_shape(project: Project) -> Shape:
+    limit = project.recipe.augmentation.random
+    return _scaled(project, [limit])[0] if limit else project.architecture.input
+
+
+def typical_shapes(project: Project) -> list[Shape]:
+    """An even sample of the sizes that a long training meets."""
+    if not (limit := project.recipe.augmentation.random):
+        return [project.architecture.input]
+    draws = [(share, side) for share in (0.1, 0.3, 0.5, 0.7, 0.9) for side in (0, 1)]
+    return _scaled(project, factor_of(limit, np.array(draws)).tolist())
+
+
+def _period(project: Project) -> int:
+    return _ROUNDS_PER_SIZE * project.recipe.batch
+
+
+def _drawn(project: Project, schedule: Schedule, seed: int, first: int, count: int) -> list[Shape]:
+    limit, draws = project.recipe.augmentation.random, np.arange(first, first + count)
+    factors = factor_of(limit, uniform(seed, SIZES, first, count, 4))
+    # Darknet starts and ends at the largest size.
+    factors[(draws == 0) | (draws * _period(project) > schedule.largest_from)] = limit
+    return _scaled(project, factors.tolist())
+
+
+def _scaled(project: Project, factors: Iterable[float]) -> list[Shape]:
+    channels, height, width = project.architecture.input
+    sizes = (project.recipe.augmentation.input_size(width, height, factor) for factor in factors)
+    return [Shape(channels, new_height, new_width) for new_width, new_height in sizes]

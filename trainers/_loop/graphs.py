@@ -1,0 +1,61 @@
+"""CUDA graphs of functions that return nothing, and leave their results in tensors that already exist."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+class Graphs:
+    """No tensor outlives a replay, so all graphs share one pool of memory. Capture the largest first."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+
+    def capture(self, name: Hashable, work: Callable[..., None], inputs: Sequence[Tensor]) -> None:
+        """`work` must have run before, for all that it does only the first time."""
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()
+        graph, fixed = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
+        with torch.cuda.stream(_capturing_stream(self._device)):
+            try:
+                self._record(graph, lambda: work(*fixed))
+            except BaseException:
+                self._recover()
+                raise
+        self._graphs[name, inputs[0].shape] = graph, fixed
+
+    def replay(self, name: Hashable, inputs: Sequence[Tensor]) -> None:
+        graph, fixed = self._graphs[name, inputs[0].shape]
+        for target, tensor in zip(fixed, inputs, strict=True):
+            target.copy_(tensor)
+        graph.replay()
+
+    def _record(self, graph: torch.cuda.CUDAGraph, work: Callable[[], object]) -> None:
+        # By default, a call that NCCL's watchdog makes in its own thread would spoil the capture.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            work()
+        except BaseException:
+            with suppress(RuntimeError):
+                graph.capture_end()
+            raise
+        graph.capture_end()
+
+    def _recover(self) -> None:
+        """After a spoiled capture, PyTorch's allocator and random generator believe that it still goes on."""
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+            torch._C._cuda_releasePool(self._device.index, self._pool)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._record(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=self._device))
+        self._pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

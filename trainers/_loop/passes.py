@@ -1,0 +1,128 @@
+"""One micro-batch's forward pass, loss and backward pass: run eagerly, or compiled and replayed as a CUDA graph.
+
+All three ways run the same Python. The sum over ranks and the optimizer's step stay outside, so gloo and NCCL need no
+code of their own.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainers._contract import Execution
+from trainers._darknet.architecture import Shape
+from trainers._data.stream import MicroBatch
+from trainers._loop.graphs import Graphs
+from trainers._network.loss import HeadLoss
+from trainers._network.network import Network, network_input
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Each micro-batch, input size and thaw of a sweep is one more version. PyTorch would give up after 8.
+_MOST_COMPILED_VERSIONS = 4096
+
+
+class Passes:
+    """Adds into each parameter's `grad`, and the loss that is shown into `loss`."""
+
+    def __init__(
+        self,
+        network: Network,
+        parameters: Sequence[nn.Parameter],
+        loss: Tensor,
+        scaler: torch.amp.GradScaler,
+        precision: str,
+        global_batch: int,
+    ) -> None:
+        self._network, self._parameters, self._loss, self._scaler = network, parameters, loss, scaler
+        self._dtype, self._device = _DTYPES[precision], loss.device
+        self._losses = [HeadLoss(head, loss.device) for head in network.architecture.heads]
+        self._share = torch.full((), 1 / global_batch, device=loss.device)
+        self.choose("eager")
+
+    def choose(self, execution: Execution, cpus: int = 1) -> None:
+        """Compiled code is kept by PyTorch: for the process's later trials in memory, and for others on disk."""
+        self.execution = execution
+        self._outputs: Callable[..., list[Tensor]] = _outputs
+        self._pushes: Callable[..., tuple[list[Tensor], Tensor]] = _pushes
+        if execution == "compiled":
+            config: Any = torch._dynamo.config
+            config.recompile_limit = config.accumulated_recompile_limit = _MOST_COMPILED_VERSIONS
+            options: Any = {"fullgraph": True, "dynamic": False, "options": {"compile_threads": cpus}}
+            self._outputs, self._pushes = torch.compile(_outputs, **options), torch.compile(_pushes, **options)
+        self._graphs = Graphs(self._device) if execution != "eager" and self._device.type == "cuda" else None
+
+    def rehearse(self, batch: MicroBatch, stopped: int) -> None:
+        """Compiles and selects kernels for micro-batches like this one. Leaves gradients to be zeroed."""
+        with _timing_kernels(self.execution == "compiled" or bool(os.environ.get("TIME_KERNELS"))):
+            self._pass(stopped, batch.images, batch.truths)
+
+    def capture(self, batch: MicroBatch, stopped: int, *, with_loss: bool = True) -> None:
+        """Rehearse all kinds of micro-batch first: a rehearsal cannot use the memory that graphs hold."""
+        if self._graphs:
+            self._graphs.capture((stopped, with_loss), partial(self._pass, stopped), _inputs(batch, with_loss))
+
+    def run(self, batch: MicroBatch, stopped: int, *, with_loss: bool = True) -> None:
+        """Layers up to and including `stopped` get no gradient."""
+        if self._graphs:
+            self._graphs.replay((stopped, with_loss), _inputs(batch, with_loss))
+        else:
+            self._pass(stopped, *_inputs(batch, with_loss))
+
+    def observe(self, batch: MicroBatch, stopped: int) -> None:
+        """Shows the batch to the batch norms. It may leave gradients to be zeroed."""
+        if self._graphs:  # A graph for the forward pass alone would have to be compiled too.
+            self.run(batch, stopped)
+        else:
+            with torch.no_grad():
+                _outputs(self._network, batch.images, stopped, self._dtype)
+
+    def _pass(self, stopped: int, images: Tensor, truths: Tensor | None = None) -> None:
+        outputs = self._outputs(self._network, images, stopped, self._dtype)
+        values = [output.detach() for output in outputs]
+        if truths is None:
+            pushes = [value * 1e-6 for value in values]
+        else:
+            _, height, width, channels = images.shape
+            weight = self._scaler.scale(self._share)
+            pushes, shown = self._pushes(self._losses, values, truths, Shape(channels, height, width), weight)
+            self._loss.addcmul_(shown, self._share)
+        live = [index for index, output in enumerate(outputs) if output.requires_grad]
+        if not live:
+            return
+        found = torch.autograd.grad(
+            [outputs[index] for index in live], self._parameters, [pushes[index] for index in live], allow_unused=True
+        )
+        # One kernel for all, where `backward` would launch one for each parameter.
+        sums: Any = [p.grad for p, gradient in zip(self._parameters, found, strict=True) if gradient is not None]
+        torch._foreach_add_(sums, [gradient for gradient in found if gradient is not None])
+
+
+def _inputs(batch: MicroBatch, with_loss: bool) -> list[Tensor]:
+    return [batch.images, batch.truths] if with_loss else [batch.images]
+
+
+def _outputs(network: Network, images: Tensor, stopped: int, dtype: torch.dtype) -> list[Tensor]:
+    with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        return network(network_input(images, images.device), stopped)
+
+
+def _pushes(
+    losses: Sequence[HeadLoss], outputs: Sequence[Tensor], truths: Tensor, shape: Shape, weight: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    """The weighted gradient for each output, and the loss that is shown."""
+    heads = [loss(z, truths, shape) for loss, z in zip(losses, outputs, strict=True)]
+    return [gradient * weight for gradient, _ in heads], torch.stack([shown for _, shown in heads]).mean()
+
+
+@contextmanager
+def _timing_kernels(wanted: bool) -> Iterator[None]:
+    """cuDNN then tries its kernels for each new convolution, and keeps the fastest."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before

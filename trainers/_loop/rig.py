@@ -1,0 +1,153 @@
+"""All that one rank needs to train a layout, and its start-up. Trials and profiles share it."""
+
+import gc
+import re
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import product
+
+import torch
+
+from trainers._contract import EXECUTIONS, Alive, Execution, Project, Started, TrialSpec
+from trainers._darknet.architecture import Shape
+from trainers._data.card_painter import held_bytes, release_held
+from trainers._data.stream import MicroBatch, Request, Stream
+from trainers._errors import InputError, OutOfMemory
+from trainers._loop.learner import Learner
+from trainers._loop.meters import Meters
+from trainers._loop.ranks import Group
+from trainers._meters.cuda import card_uuid, free_bytes
+from trainers._meters.nvml import GpuMonitor
+
+_CARD_IS_FULL = re.compile(r"CUDA.*out of memory|ALLOC_FAILED|OutOfMemoryError")
+_HOST_IS_FULL = re.compile(r"out of memory|can't allocate memory|bad_alloc|Insufficient memory|MemoryError")
+# How long start-up may be silent. Each is many times what it usually takes.
+_DECODING_S_PER_IMAGE, _COMPILING_S = 0.2, 1800
+_SPARE_BYTES = 2**30
+
+
+@contextmanager
+def naming_a_full_device(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_full(device, error):
+            raise OutOfMemory(_first_line(error) or "out of memory") from error
+        raise
+
+
+class Rig:
+    """Its methods are collective: every rank must call them."""
+
+    stream: Stream
+    learner: Learner
+
+    def __init__(self, project: Project, spec: TrialSpec, group: Group) -> None:
+        assert group.size == spec.layout.gpus
+        self.project, self.spec, self.group = project, spec, group
+        self._on_gpu = group.device.type == "cuda"
+        self._stack = ExitStack()
+        self._fallbacks: list[str] = []
+        torch.set_num_threads(1 if self._on_gpu else spec.cpus)
+        monitor = GpuMonitor(card_uuid(group.device) if self._on_gpu else None, group.rank)
+        self.meters = Meters(group, self._stack.enter_context(closing(monitor)))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def start(self, shapes: Sequence[Shape]) -> Iterator[Alive]:
+        """Does all that would otherwise slow the first updates. `shapes` are the inputs to come, largest first."""
+        project, spec, group = self.project, self.spec, self.group
+        yield Alive(_DECODING_S_PER_IMAGE * len(project.dataset.train) / spec.cpus)
+        stream = Stream(project, spec.seed, group.device, spec.cpus, spec.cache_bytes)
+        self.stream = self._stack.enter_context(closing(stream))
+        self._fallbacks += filter(None, group.gather(stream.pictures.problem))
+        self.learner = Learner(project, spec, group)
+        if self._on_gpu:
+            self._choose_painter()
+        for execution in EXECUTIONS[EXECUTIONS.index(spec.execution) :: -1]:
+            if execution == "graphed" and not self._on_gpu:
+                continue
+            if not (problem := (yield from self._prepare(execution, shapes))):
+                break
+            self._fallbacks.append(f"execution: {execution} failed ({problem})")
+        if self._on_gpu:
+            self._leave_room()
+            self.meters.memory.restart(held_bytes())
+
+    def started(self) -> Started:
+        stream = self.stream
+        shares = self.group.gather((len(stream.pictures.index) / len(stream.pictures), held_bytes() / 2**20))
+        return self.meters.started(
+            self.learner,
+            augmentation="cuda" if stream.paints_on_card else "cpu",
+            fallbacks=tuple(dict.fromkeys(self._fallbacks)),
+            cached_share=min(share for share, _ in shares),
+            card_cache_mib=max(mib for _, mib in shares) if self._on_gpu else None,
+        )
+
+    def sample(self, shape: Shape) -> MicroBatch:
+        [batch] = self.stream.load([Request(0, self.spec.layout.micro_batch, shape)])
+        return batch
+
+    def _choose_painter(self) -> None:
+        def paint() -> None:
+            self.stream.paint_on_card()
+            list(self.stream.load([Request(0, 1, self.project.architecture.input)]))
+
+        if self.spec.execution != "eager":
+            if not (problem := self._attempt(paint)):
+                return
+            self._fallbacks.append(f"augmentation on the GPU failed ({problem})")
+        self.stream.paint_on_host()
+        release_held()
+
+    def _prepare(self, execution: Execution, shapes: Sequence[Shape]) -> Generator[Alive, None, str | None]:
+        """Returns why the ranks cannot run this way. What is left when all else has failed may not fail."""
+        learner = self.learner
+        learner.passes.choose(execution, self.spec.cpus)
+        if execution == "eager" and not self._on_gpu:
+            return None
+
+        def prepare(step: Callable[[MicroBatch, int], None], shape: Shape, stopped: int) -> None:
+            step(self.sample(shape), stopped)
+
+        for case in product((learner.passes.rehearse, learner.passes.capture), shapes, learner.stopped_layers()):
+            yield Alive(_COMPILING_S if execution == "compiled" else 0)
+            if problem := self._attempt(partial(prepare, *case), optional=execution != "eager"):
+                learner.passes.choose("eager")
+                gc.collect()  # A graph that is collected during the next capture would spoil it.
+                return problem
+        return None
+
+    def _attempt(self, step: Callable[[], None], *, optional: bool = True) -> str | None:
+        """What went wrong on any rank. A step that runs out of memory gets that of the cache, and another try."""
+        problem, full = None, False
+        try:
+            step()
+        except Exception as error:
+            full = _is_full(self.group.device, error)
+            if isinstance(error, InputError) or (not held_bytes() if full else not optional):
+                raise
+            problem = f"{type(error).__name__}: {_first_line(error)}"
+        if full:
+            gc.collect()
+            release_held()
+            return self._attempt(step, optional=optional)
+        return next(filter(None, self.group.gather(problem)), None)
+
+    def _leave_room(self) -> None:
+        """The cache stays only if the layout could take as much again, which is more than an evaluation needs."""
+        device = self.group.device
+        if held_bytes() and free_bytes(device) < torch.cuda.memory_reserved(device) - held_bytes() + _SPARE_BYTES:
+            release_held()
+
+
+def _is_full(device: torch.device, error: Exception) -> bool:
+    """For a GPU rank, the host's memory says nothing about the micro-batch."""
+    return bool((_CARD_IS_FULL if device.type == "cuda" else _HOST_IS_FULL).search(f"{type(error).__name__}: {error}"))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
