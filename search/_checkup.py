@@ -129,7 +129,7 @@ def _choice(checkup: Checkup, labels: Sequence[str], in_sweep: bool) -> Iterator
 def _shared_memory() -> Iterator[Check]:
     with suppress(OSError):
         free_mib = shutil.disk_usage("/dev/shm").free // 2**20
-        detail = f"/dev/shm, through which loaders pass images, has {free_mib:,} MiB free"
+        detail = f"/dev/shm, through which NCCL may pass gradients, has {free_mib:,} MiB free"
         if free_mib > _DOCKER_SHM_MIB:
             yield Check("shm", "ok", detail)
         else:

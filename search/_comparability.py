@@ -10,7 +10,9 @@ from search._inputs import Inputs
 from trainers._darknet.cfg import Cfg, parse_cfg
 from trainers._errors import InputError, located
 
-FIXED_KEYS = ("trainer", "recipe.gpus", "seed", "precision", "cpus_per_gpu", "budget.images")
+FIXED_KEYS = ("trainer", "recipe.gpus", "seed", "precision", "execution", "cache", "cpus_per_gpu", "budget.images")
+_UNSTATED: dict[str, Any] = {"execution": "eager", "cache": None}
+"""What holds for a record without these keys."""
 _MOST_NAMED = 5
 _SPLITS = {"train": "training", "val": "validation"}
 
@@ -65,7 +67,7 @@ def _cfg_changes(before: Cfg, now: Cfg) -> Iterator[str]:
 def _key_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     # On one GPU both forks apply the same rate.
     for key in (*FIXED_KEYS, *(["recipe.fork"] if now["sweep"]["recipe"]["gpus"] > 1 else [])):
-        was, value = (reduce(getitem, key.split("."), facts["sweep"]) for facts in (before, now))
+        was, value = (reduce(getitem, key.split("."), _UNSTATED | facts["sweep"]) for facts in (before, now))
         if was != value:
             yield located(inputs.file.path, inputs.file.line(*key.split(".")), _changed(key, was, value))
 

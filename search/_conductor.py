@@ -20,7 +20,7 @@ from search._results import Results
 from search._storage.backup import Backup
 from search._terminal import warn
 from search._trial import Lost, Status, Trial
-from trainers._contract import Checkpoint, Diverged, Evaluated, Finished, Progress, Report, Started
+from trainers._contract import Checkpoint, Diverged, Evaluated, Finished, Progress, Report, Started, TrialSpec
 
 _CLOCK_S = 10
 # Even free devices take a moment to get their processes.
@@ -30,6 +30,7 @@ _SHORTEST_WAIT_S = 60
 @dataclass
 class _Attempt:
     checkpoint: Path | None
+    began: float = field(default_factory=time.monotonic)
     waiting_since: float | None = field(default_factory=time.monotonic)
     """None once it has its devices."""
     held: list[Progress | Evaluated] = field(default_factory=list)
@@ -49,6 +50,7 @@ class Conductor:
         self._plan, self._record, self._results, self._notify, self._backup = plan, record, results, notify, backup
         self._checkpoints = Checkpoints(results.folder)
         self._running: dict[str, _Attempt] = {}
+        self._fallen: set[str] = set()
         self._setbacks: Counter[str] = Counter()
         self._conditions = next((trial.environment for trial in record.trials if trial.environment), None)
         mark_interrupted(record)
@@ -70,6 +72,12 @@ class Conductor:
         self._running[trial.id] = _Attempt(checkpoint)
         self._publish(trial)
         return trial
+
+    def spec_of(self, trial: Trial) -> TrialSpec:
+        """If the baseline had to fall back, the others follow it, so that they can be ranked against it."""
+        spec, first = self._plan.spec(trial), self._record.trials[0]
+        fallen: Any = first.id != trial.id and first.environment.get("execution")
+        return replace(spec, execution=fallen or spec.execution)
 
     def checkpoint_of(self, trial_id: str) -> str | None:
         """The path of the one from which a trial that has just started goes on."""
@@ -149,12 +157,20 @@ class Conductor:
 
     def _started(self, trial_id: str, report: Started) -> None:
         facts = {"device_name": report.device_name, "precision": report.precision, "backend": report.backend}
-        environment = facts | report.versions
+        environment = facts | {"execution": report.execution, "augmentation": report.augmentation} | report.versions
         refuse_other_conditions(self._plan.hardware.device, self._conditions or environment, environment, trial_id)
         self._conditions = self._conditions or environment
+        for fallback in report.fallbacks:
+            if (what := fallback.partition(" (")[0]) not in self._fallen:
+                self._fallen.add(what)
+                warn(f"{trial_id} goes on by a slower way: {fallback}")
         self._record.update(
             trial_id,
             environment=environment,
+            fallbacks=list(report.fallbacks),
+            start_up_s=time.monotonic() - self._running[trial_id].began,
+            cached_share=report.cached_share,
+            card_cache_mib=report.card_cache_mib,
             card_memory_mib=report.card_memory_mib,
             updates=report.images_seen // self._record.trial(trial_id).global_batch,
             train_s=report.train_s or None,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trainers._contract import Device
 
-# By default. Each core of a GPU rank is a loader process, with micro-batches of its own in shared memory.
+# By default. More would not speed a rank up.
 _MOST_CPUS_PER_RANK = 16
 
 

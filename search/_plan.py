@@ -1,19 +1,20 @@
 """Settles what a sweep may try, from its input and the hardware."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from search._hardware import Hardware, count_ranks
 from search._inputs import Inputs
 from search._policy import space as spaces
+from search._policy.execution import choose_execution
 from search._policy.pruning import rungs
 from search._policy.ranking import Workload
 from search._policy.space import Candidate, Space
 from search._scaling import Baseline, scaled_for
 from search._sweep_file import Sweep
 from search._trial import Role, Trial
-from trainers._contract import Layout, TrialSpec
+from trainers._contract import Execution, Layout, TrialSpec
 from trainers._darknet.schedule import Schedule
 from trainers._errors import located
 
@@ -34,6 +35,7 @@ class Plan:
     schedule: Schedule
     """Of one trial."""
     workload: Workload
+    execution: Execution
     warnings: tuple[str, ...]
 
     @property
@@ -45,15 +47,25 @@ class Plan:
         """How many ranks can run at once."""
         return self.hardware.ranks(self.cpus_per_gpu)
 
+    @property
+    def layouts(self) -> set[Layout]:
+        """Those that are searched, and the controls'."""
+        return {*self.space.layouts, *(candidate.layout for _, candidate in self.controls)}
+
     def spec(self, trial: Trial) -> TrialSpec:
+        return self.spec_for(trial.layout, trial.learning_rate, trial.seed)
+
+    def spec_for(self, layout: Layout, learning_rate: float, seed: int) -> TrialSpec:
         return TrialSpec(
-            layout=trial.layout,
-            learning_rate=trial.learning_rate,
-            schedule=self.schedule.snapped(trial.global_batch),
+            layout=layout,
+            learning_rate=learning_rate,
+            schedule=self.schedule.snapped(layout.global_batch),
             evaluate_at=(*rungs(self.schedule), self.schedule.images * 3 // 4),
-            seed=trial.seed,
+            seed=seed,
             precision=self.sweep.precision,
+            execution=self.execution,
             cpus=self.cpus_per_gpu,
+            cache_bytes=self.sweep.cache,
             checkpoint_s=self.sweep.recovery.checkpoint_interval,
             pulse_s=min(_LONGEST_PULSE_S, self.sweep.recovery.stall_timeout / 4),
         )
@@ -91,6 +103,9 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
     if sweep.budget.confirm_seeds:
         warn(["budget", "confirm_seeds"], "confirm_seeds is not applied: this version reruns no trial")
 
+    if sweep.execution not in ("auto", "eager") and hardware.device == "cpu":
+        warn(["execution"], f"execution: {sweep.execution} is for GPUs; CPU ranks run eagerly")
+
     layouts = _layouts(inputs, baseline.layout, gpus, schedule.images)
     for key in ("gpus", "global_batch", "subdivisions"):
         searched = gpus if key == "gpus" else getattr(sweep.search, key) or ()
@@ -118,8 +133,29 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         space=Space(layouts, sweep.search.lr_factor),
         schedule=schedule,
         workload=Workload.of(whole.images, whole.warmup, project.recipe.batch, len(project.dataset.train)),
+        execution=execution_of(
+            inputs, hardware, earlier, {*layouts, baseline.layout}, sweep.budget.trials, schedule.images
+        ),
         warnings=tuple(warnings),
     )
+
+
+def execution_of(
+    inputs: Inputs,
+    hardware: Hardware,
+    earlier: Mapping[str, Any] | None,
+    layouts: Collection[Layout],
+    trials: int,
+    images: int,
+) -> Execution:
+    """A run that goes on keeps to what `auto` meant at first, whatever has become of its budget."""
+    if hardware.device == "cpu":
+        return "eager"
+    if inputs.sweep.execution != "auto":
+        return inputs.sweep.execution
+    if earlier:
+        return earlier["sweep"].get("execution", "eager")
+    return choose_execution(inputs.project, layouts, trials, images)
 
 
 def _gpu_counts(inputs: Inputs, hardware: Hardware, baseline: Layout) -> tuple[list[int], str | None]:

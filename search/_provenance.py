@@ -22,6 +22,7 @@ def describe(plan: Plan, manifest: Manifest) -> dict[str, Any]:
         fingerprints["weights_sha256"] = hashlib.sha256(weights.to_bytes()).hexdigest()
     sweep = plan.sweep.model_dump(mode="json", exclude={"tracking_uri"})
     sweep["cpus_per_gpu"], sweep["budget"]["images"] = plan.cpus_per_gpu, plan.schedule.images
+    sweep["execution"] = plan.execution
     for key in ("gpus", "global_batch", "subdivisions"):
         sweep["search"][key] = sorted({getattr(layout, key) for layout in plan.space.layouts})
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}

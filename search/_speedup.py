@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from search._policy.ranking import on_one_path
 from search._trial import Trial
 from trainers._contract import Layout
 
@@ -26,9 +27,8 @@ def expected_speedup(times: float) -> float:
 def timed_trials(trials: Sequence[Trial]) -> dict[Layout, list[tuple[float, str]]]:
     """The speed and the id of each trial whose timing counts."""
     timed: dict[Layout, list[tuple[float, str]]] = defaultdict(list)
-    for trial in trials:
-        if trial.status in ("finished", "pruned") and trial.images_per_s:
-            timed[trial.layout].append((trial.images_per_s, trial.id))
+    for trial in on_one_path(trials):
+        timed[trial.layout].append((trial.images_per_s or 0, trial.id))
     return dict(timed)
 
 

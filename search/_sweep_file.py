@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainers._contract import Precision
+from trainers._contract import Execution, Precision
 from trainers._errors import InputError, suggestion
 from trainers._yaml import YamlFile, read_yaml
 
@@ -23,6 +23,7 @@ Objective = Literal["time", "gpu_hours", "energy", "cost", "map"]
 
 _TEXT_KEYS = ("name", "cfg", "data", "weights", "storage", "tracking_uri")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"MB": 10**6, "GB": 10**9, "TB": 10**12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
 
 
@@ -44,6 +45,14 @@ def _as_seconds(value: Any) -> float:
     if not isinstance(value, str) or not re.fullmatch(f"(?:{_DURATION_PART})+", value):
         raise ValueError("must be a duration with its unit, such as 90s, 45m, 2h or 1d12h")
     return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, value))
+
+
+def _as_bytes(value: Any) -> int:
+    if str(value) == "0":
+        return 0
+    if not (match := re.fullmatch(rf"([0-9]{{1,9}}(?:\.[0-9]+)?)\s*({'|'.join(_BYTES)})", str(value), re.IGNORECASE)):
+        raise ValueError("must be 0, or a size with its unit, such as 500MiB or 16GiB")
+    return int(float(match[1]) * {unit.lower(): size for unit, size in _BYTES.items()}[match[2].lower()])
 
 
 def _sorted_set(values: tuple[int, ...]) -> tuple[int, ...]:
@@ -150,6 +159,8 @@ class Sweep(_Keys):
     max_concurrent: _Count | None = None
     storage: _Text | None = None
     precision: Annotated[Precision, _ANY_CASE] = "auto"
+    execution: Annotated[Literal["auto", Execution], _ANY_CASE] = "auto"
+    cache: Annotated[int, BeforeValidator(_as_bytes)] | None = None
     tracking_uri: _Text | None = None
 
 

@@ -39,6 +39,14 @@ class Trial:
     energy_j: float | None = None
     card_memory_mib: float | None = None
     """All that one of its cards has."""
+    card_cache_mib: float | None = None
+    """What images took on each card, beside `peak_memory_mib`."""
+    cached_share: float | None = None
+    """Of the training images, those that needed no decoding."""
+    start_up_s: float | None = None
+    """From its turn to its first update, when it last began."""
+    fallbacks: list[str] = field(default_factory=list)
+    """Each names something faster that could not be used, and why."""
     sync_share_by_rank: list[float] | None = None
     """The share of the steady state that each rank spent in the all-reduce, waiting for the others included."""
     network_only_images_per_s: float | None = None
@@ -50,7 +58,7 @@ class Trial:
     evaluations: list[dict[str, float]] = field(default_factory=list)
     """Each has `images_seen`, `map50`, `map50_95` and `eval_s`."""
     environment: dict[str, str] = field(default_factory=dict)
-    """The device's name, the precision, the backend and library versions."""
+    """The device's name, the precision, the code path, the backend and library versions."""
     started_at: float = 0
     ended_at: float | None = None
     mlflow_run_id: str | None = None
@@ -58,6 +66,10 @@ class Trial:
     @property
     def layout(self) -> Layout:
         return _layout(self.gpus, self.global_batch, self.subdivisions)
+
+    @property
+    def code_path(self) -> tuple[str | None, str | None]:
+        return self.environment.get("execution"), self.environment.get("augmentation")
 
     def map50_at(self, images: int) -> float | None:
         """From the evaluation after the update that reached `images`."""

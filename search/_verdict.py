@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from search._hardware import count_ranks
 from search._plan import Plan
-from search._policy.ranking import LEAST_MAP50, Ranking, objective
+from search._policy.ranking import LEAST_MAP50, Ranking, objective, on_one_path
 from search._trial import Trial
+from search._units import some_of
 
 _OUTCOMES = {
     "finished": f"stayed below mAP@0.5 {LEAST_MAP50}",
@@ -59,6 +60,10 @@ def caveats(plan: Plan, trials: Sequence[Trial], cut_short: str | None) -> list[
     if crashed := [trial for trial in trials if trial.status == "failed"]:
         names = ", ".join(f"{trial.id} on {count_ranks(trial.gpus, trial.device)}" for trial in crashed)
         notes.append(f"These crashed and were not compared; result.json says why: {names}.")
+    if ranked := on_one_path(trials):
+        timed = (trial for trial in trials if trial.status in ("finished", "pruned") and trial.images_per_s)
+        if apart := [trial.id for trial in timed if trial.code_path != ranked[0].code_path]:
+            notes.append(f"These ran other code than {ranked[0].id}, so their timings were left out: {some_of(apart)}.")
     notes.append("Each trial ran once, so small differences may be noise.")
     if plan.schedule.images != plan.workload.images:
         notes.append(

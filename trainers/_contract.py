@@ -136,8 +136,8 @@ class Progress:
 class Alive:
     """There is nothing else to report."""
 
-    quiet_s: float = 0
-    """The next report may take this much longer than usual."""
+    quiet_s: float | None = None
+    """Before a step of the start-up: how much longer than other such steps it may take."""
 
 
 @dataclass(frozen=True)

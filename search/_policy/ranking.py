@@ -47,14 +47,21 @@ class Ranking:
     best: Trial | None
 
 
+def on_one_path(trials: Sequence[Trial]) -> list[Trial]:
+    """The timed trials that ran the same code as the first of them, which is the baseline unless that failed."""
+    timed = [trial for trial in trials if trial.status in ("finished", "pruned") and trial.images_per_s]
+    path = timed[0].code_path if timed else None
+    return [trial for trial in timed if trial.code_path == path]
+
+
 def project(trials: Sequence[Trial], workload: Workload, goal: Goal) -> dict[Layout, Projection]:
     """Speed depends on the layout and not on the rate, so the trials of a layout pool their timings.
 
     Otherwise noise alone would crown one of two equal trials as the faster.
     """
     timed: dict[Layout, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        if trial.status in ("finished", "pruned") and trial.images_per_s and trial.evaluations:
+    for trial in on_one_path(trials):
+        if trial.evaluations:
             timed[trial.layout].append(trial)
     projections = {}
     for layout, group in timed.items():

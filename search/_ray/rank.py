@@ -84,6 +84,13 @@ class Rank:
         self.stop()
         self._reports = train(self._project, spec, self._group, *checkpoint)
 
+    def begin_profile(self, spec: TrialSpec) -> None:
+        from trainers._loop.profile import profile
+
+        assert self._group
+        self.stop()
+        self._reports = profile(self._project, spec, self._group)
+
     def advance(self) -> Iterator[Report]:
         """Streams reports up to the next evaluation. Only there does training wait for the driver."""
         assert self._reports

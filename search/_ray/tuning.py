@@ -22,10 +22,11 @@ from ray.tune.search import Searcher
 from search._conductor import Conductor
 from search._plan import Plan
 from search._ray.courier import Courier
+from search._ray.crew import LEAST_START_UP_S, Site
 from search._ray.nodes import bundle_of, live_hardware
-from search._ray.rank import Rank
-from search._ray.trainable import LEAST_START_UP_S, Job, Leader, Site
+from search._ray.trainable import Job, Leader
 from search._trial import Lost
+from trainers._contract import Alive
 from trainers._data.staging import Manifest
 from trainers._errors import InputError
 
@@ -43,7 +44,7 @@ def run_trials(plan: Plan, conductor: Conductor, manifest: Manifest | None) -> N
     }
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     courier = Courier(ray.get_runtime_context().get_node_id())
-    site = Site(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout, Rank)
+    site = Site(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout)
     bridge = _Bridge(plan, conductor)
     # Tune's own folder is scratch: nothing is ever restored from it.
     with tempfile.TemporaryDirectory(prefix="yolosweep-", ignore_cleanup_errors=True) as scratch:
@@ -90,7 +91,7 @@ class _Bridge:
         self._hardware = plan.hardware
         self._surveyed = time.monotonic()
         self.attempts: dict[TuneTrial, float | None] = {}
-        """Those that the conductor still follows, and when each was last heard from."""
+        """Those that the conductor still follows, and from when each one's silence counts."""
 
     def next_config(self) -> Any:
         self.tick()
@@ -100,7 +101,7 @@ class _Bridge:
         one_node = any(each.fits_one_node(trial.gpus, plan.cpus_per_gpu) for each in (plan.hardware, self._hardware))
         bundle = bundle_of(plan.hardware.device, plan.hardware.model, plan.cpus_per_gpu)
         checkpoint = self._conductor.checkpoint_of(trial.id)
-        return {"job": Job(trial.id, plan.spec(trial), trial.device, bundle, one_node, checkpoint)}
+        return {"job": Job(trial.id, self._conductor.spec_of(trial), trial.device, bundle, one_node, checkpoint)}
 
     def hear(self, attempt: TuneTrial, content: Any) -> bool:
         """Says whether Tune should ask the leader for more."""
@@ -109,7 +110,8 @@ class _Bridge:
         if attempt not in self.attempts:
             return False
         if self._conductor.receive(attempt.config["job"].trial_id, content):
-            self.attempts[attempt] = time.monotonic()
+            quiet_s = content.quiet_s if isinstance(content, Alive) else None
+            self.attempts[attempt] = time.monotonic() + (quiet_s or 0)
             return True
         del self.attempts[attempt]
         return isinstance(content, Lost) and content.status == "failed"  # See `Leader.step`.
@@ -126,7 +128,7 @@ class _Bridge:
         limit = 2 * max(plan.sweep.recovery.stall_timeout, LEAST_START_UP_S)
         for attempt, heard in self.attempts.items():
             if heard is not None and gap > limit / 2:  # It is we who have slept.
-                self.attempts[attempt] = now
+                self.attempts[attempt] = max(heard, now)
             elif heard is not None and now - heard > limit and attempt.temporary_state.ray_actor:
                 ray.kill(attempt.temporary_state.ray_actor)
 

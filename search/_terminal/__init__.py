@@ -1,6 +1,6 @@
 """Shows a sweep's progress and result: a live table on a terminal, and plain lines in a pipe."""
 
-from search._terminal.lines import say, warn
+from search._terminal.lines import aligned, say, warn
 from search._terminal.outlook import best_line, progress_line
 from search._terminal.progress import ProgressDisplay
 from search._terminal.summary import result_table, show_findings, show_plan
@@ -8,6 +8,7 @@ from search._terminal.table import show_trials
 
 __all__ = [
     "ProgressDisplay",
+    "aligned",
     "best_line",
     "progress_line",
     "result_table",

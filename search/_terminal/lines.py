@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -16,6 +17,13 @@ def warn(text: str) -> None:
 
 def say(text: str) -> None:
     _print(text, sys.stdout)
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int = 0) -> str:
+    """A plain table. All but the first `left` columns keep to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])] for row in rows)
+    return "\n".join(" ".join(cells).rstrip() for cells in lines)
 
 
 def _print(text: str, stream: TextIO) -> None:

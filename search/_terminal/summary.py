@@ -8,7 +8,7 @@ from search._diagnosis import Finding
 from search._hardware import count_ranks
 from search._plan import Plan
 from search._policy.ranking import Ranking
-from search._terminal.lines import say
+from search._terminal.lines import aligned, say
 from search._trial import Trial
 from search._units import COSTS, cost_of, counted, rounded, some_of
 
@@ -48,8 +48,7 @@ def result_table(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
                 "-" if predicted is None else COSTS[goal](predicted),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(" ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return aligned(rows, left=1)
 
 
 def show_findings(findings: Sequence[Finding]) -> None:

@@ -1,6 +1,7 @@
 """All that one rank needs to train a layout, and its start-up. Trials and profiles share it."""
 
 import gc
+import logging
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -130,6 +131,7 @@ class Rig:
             full = _is_full(self.group.device, error)
             if isinstance(error, InputError) or (not held_bytes() if full else not optional):
                 raise
+            logging.getLogger(__name__).info("falling back", exc_info=True)
             problem = f"{type(error).__name__}: {_first_line(error)}"
         if full:
             gc.collect()

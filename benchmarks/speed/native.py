@@ -1,0 +1,124 @@
+"""Times the native trainer in processes of its own, which compile side by side and are then timed in turn."""
+
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise, takewhile
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from trainers._contract import Execution, Layout, Precision, Progress, Project, Started, TrialSpec
+from trainers._darknet.cfg import read_cfg
+from trainers._data.dataset import Split
+from trainers._loop.profile import profile
+from trainers._loop.ranks import Group
+from trainers._loop.trial import train
+from trainers._project import read_project
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    cfg: Path
+    data: Path
+    subdivisions: int = 1
+    execution: Execution = "compiled"
+    precision: Precision = "auto"
+    cores: int | None = None
+    """The whole process is confined to this many."""
+    images: int | None = None
+    """The training list is repeated to this length, and a real trial trains for as many images."""
+    cache_bytes: int | None = None
+
+
+@contextmanager
+def only_rank() -> Iterator[Group]:
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    logging.basicConfig()
+    logging.getLogger("trainers").setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder:
+        group = Group.join(Path(folder, "rendezvous"), 0, 1, device)
+        yield group
+        group.leave()
+
+
+def measure(series: Sequence[Mapping[str, Case]]) -> Iterator[tuple[str, Figures]]:
+    """Each series has one process, so its later cases reuse the code that its first compiled."""
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for cases in series:
+        ours, theirs = context.Pipe()
+        context.Process(target=_serve, args=(cases, theirs)).start()
+        theirs.close()
+        pipes.append(ours)
+    for pipe in pipes:
+        pipe.recv()
+    for pipe in pipes:
+        pipe.send("go")
+        yield from iter(pipe.recv, None)
+
+
+def _serve(cases: Mapping[str, Case], pipe: Connection) -> None:
+    everywhere = sorted(os.sched_getaffinity(0))
+    with only_rank() as group:
+        for number, (name, case) in enumerate(cases.items()):
+            for thread in psutil.Process().threads():
+                os.sched_setaffinity(thread.id, everywhere[: case.cores])
+            project, spec = _trial_of(case)
+            began = time.perf_counter()
+            reports = (train if case.images else profile)(project, spec, group)
+            started = next(report for report in reports if isinstance(report, Started))
+            figures = {"start_up_s": time.perf_counter() - began, "cores": spec.cpus} | {
+                key: getattr(started, key)
+                for key in ("device_name", "precision", "execution", "fallbacks", "cached_share", "card_cache_mib")
+            }
+            if not number:
+                pipe.send("ready")
+                pipe.recv()
+            pipe.send((name, figures | (_of_trial(reports, spec) if case.images else vars(list(reports)[-1]))))
+            reports.close()
+    pipe.send(None)
+
+
+def _trial_of(case: Case) -> tuple[Project, TrialSpec]:
+    project = read_project(read_cfg(case.cfg), case.data, None)
+    if case.images:
+        split = project.dataset.train
+        rows = [(split.images[n % len(split)], split.boxes_of(n % len(split))) for n in range(case.images)]
+        project = replace(project, dataset=replace(project.dataset, train=Split.of(rows)))
+    layout, schedule = Layout(1, project.recipe.batch, case.subdivisions), project.recipe.schedule
+    return project, TrialSpec(
+        layout=layout,
+        learning_rate=1e-5,
+        schedule=schedule.resized(case.images or schedule.images).snapped(layout.global_batch),
+        precision=case.precision,
+        execution=case.execution,
+        cpus=len(os.sched_getaffinity(0)),
+        cache_bytes=case.cache_bytes,
+    )
+
+
+def _of_trial(reports: Iterator[Any], spec: TrialSpec) -> Figures:
+    """Five windows of whole reports, with the memory at the end of each."""
+    progress = (report for report in reports if isinstance(report, Progress) and report.images_per_s)
+    training = takewhile(lambda report: report.images_seen < spec.schedule.images, progress)
+    seen = [(report, psutil.Process().memory_info().rss / 2**20) for report in training]
+    marks = [seen[(len(seen) - 1) * window // 5] for window in range(6)]
+    return {
+        "images_per_s": [
+            (end.images_seen - start.images_seen) / (end.train_s - start.train_s)
+            for (start, _), (end, _) in pairwise(marks)
+        ],
+        "resident_mib": [resident for _, resident in marks[1:]],
+        "peak_memory_mib": seen[-1][0].peak_memory_mib,
+        "data_wait_share": seen[-1][0].data_wait_share,
+    }

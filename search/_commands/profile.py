@@ -1,0 +1,114 @@
+"""`yolosweep profile`."""
+
+import json
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from search import _terminal as terminal
+from search._errors import SweepError
+from search._inputs import read_inputs
+from search._interrupts import raise_on_signals
+from search._plan import Plan, make_plan
+from search._trial import Lost
+from search._units import counted, rounded
+from search._venue import find_venue
+from trainers._contract import Layout, TrialSpec
+from trainers._data.staging import Manifest
+
+if TYPE_CHECKING:
+    from search._ray.profiling import Outcome
+
+_MEASURES = ("images_per_s", "network_only_images_per_s", "peak_memory_mib")
+_CONDITIONS = ("device_name", "precision", "execution", "augmentation", "cached_share", "card_cache_mib")
+
+
+def main(
+    sweep_file: Path, as_json: bool, address: str | None, wait_for_gpus: int | None, wait_for_cpus: int | None
+) -> None:
+    raise_on_signals()
+    inputs = read_inputs(sweep_file)
+    note = partial(print, file=sys.stderr, flush=True)
+    with ExitStack() as stack:
+        venue = find_venue(stack, inputs, None, address, wait_for_gpus, wait_for_cpus, note)
+        plan = make_plan(inputs, venue.hardware)
+        for warning in plan.warnings:
+            terminal.warn(warning)
+        specs = _specs(plan)
+        compiling = ", each new micro-batch after compiling for it" * (specs[0].execution == "compiled")
+        note(f"Timing {counted(len(specs), 'layout')} in turn{compiling}")
+        if venue.local:
+            stack.enter_context(venue.ray)
+        raise_on_signals()
+        from search._ray.profiling import profile_all  # Only now: starting Ray sets variables that imports read.
+
+        rows: list[dict[str, Any]] = []
+        outcomes = profile_all(plan, specs, None if venue.local else Manifest.of(inputs.project.dataset))
+        for outcome, spec in zip(outcomes, specs, strict=True):
+            row = _row(spec.layout, outcome)
+            for fallback in row["fallbacks"]:
+                if not any(fallback in earlier["fallbacks"] for earlier in rows):
+                    terminal.warn(fallback)
+            rows.append(row)
+            note(f"{len(rows)} of {len(specs)} done")
+    if as_json:
+        print(json.dumps({"device": plan.hardware.device, "layouts": rows}, indent=2))
+    else:
+        terminal.say(_table(plan, rows))
+    if failed := [row["reason"] for row in rows if row["status"] == "failed"]:
+        raise SweepError(f"{counted(len(failed), 'layout')} crashed, the first with:\n{failed[0]}")
+
+
+def _specs(plan: Plan) -> list[TrialSpec]:
+    """Unless the file says otherwise, by the fastest way that needs one compilation per layout."""
+    fixed_size = not plan.inputs.project.recipe.augmentation.random
+    if plan.sweep.execution == "auto" and plan.hardware.device == "cuda":
+        plan = replace(plan, execution="compiled" if fixed_size else "graphed")
+    return [plan.spec_for(layout, 0.0, plan.sweep.seed) for layout in sorted(plan.layouts)]
+
+
+def _row(layout: Layout, outcome: "Outcome") -> dict[str, Any]:
+    row: dict[str, Any] = vars(layout) | {
+        "micro_batch": layout.micro_batch,
+        "status": "finished",
+        "reason": None,
+        "fallbacks": [],
+    }
+    row |= dict.fromkeys((*_MEASURES, "images_per_s_range", *_CONDITIONS))
+    if isinstance(outcome, Lost):
+        return row | {"status": outcome.status, "reason": outcome.reason}
+    started, profiled = outcome
+    return row | {
+        "fallbacks": list(started.fallbacks),
+        "images_per_s": median(profiled.images_per_s),
+        "images_per_s_range": [min(profiled.images_per_s), max(profiled.images_per_s)],
+        "network_only_images_per_s": median(profiled.network_only_images_per_s),
+        "peak_memory_mib": profiled.peak_memory_mib,
+        **{key: getattr(started, key) for key in _CONDITIONS},
+    }
+
+
+def _table(plan: Plan, rows: list[dict[str, Any]]) -> str:
+    on_gpus = plan.hardware.device == "cuda"
+    lines = [
+        ["" if on_gpus else "CPU", "global", "", "micro", "images", "network", "share of", "peak", ""],
+        ["GPUs" if on_gpus else "ranks", "batch", "subdiv", "batch", "/s", "only /s", "that", "MiB", "execution"],
+    ]
+    for row in rows:
+        speed, ceiling, memory = (row[key] for key in _MEASURES)
+        layout = [str(row[key]) for key in ("gpus", "global_batch", "subdivisions", "micro_batch")]
+        way = row["execution"] or {"oom": "out of memory", "failed": "crashed"}[row["status"]]
+        share = f"{speed / ceiling:.0%}" if speed else "-"
+        lines.append([*layout, rounded(speed), rounded(ceiling), share, rounded(memory), way])
+    notes = []
+    if timed := [row for row in rows if row["execution"]]:
+        notes.append(f"Measured on {timed[0]['device_name']}, in {timed[0]['precision']}.")
+        if cache := max(row["card_cache_mib"] or 0 for row in timed):
+            notes.append(f"Images took up to {rounded(cache)} MiB more on each card, which a layout may have back.")
+        if on_gpus and plan.execution != timed[0]["execution"] and not timed[0]["fallbacks"]:
+            notes.append(f"The sweep's trials will use execution: {plan.execution}, unless the file sets that key.")
+    return "\n".join([terminal.aligned(lines), *notes])

@@ -1,0 +1,162 @@
+"""The rank actors of one GPU count. They stay warm from one trial or profile to the next."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from search._ray.courier import Courier
+from search._ray.rank import Rank
+from search._trial import Lost
+from trainers._contract import Alive, Device, Project, Report, TrialSpec
+from trainers._data.staging import Manifest
+from trainers._errors import InputError, OutOfMemory
+
+LEAST_START_UP_S = 30
+"""New processes get this long for each step of their start, however short the stall timeout is."""
+_STOP_TIMEOUT_S = 10
+# What a rank raises when a peer, the network or its card has failed it.
+_MISHAP = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|Connection|timed out|CUDA error", re.IGNORECASE)
+
+
+@dataclass(frozen=True, repr=False)
+class Site:
+    """What all trials of a sweep share."""
+
+    project: Project
+    manifest: Manifest | None
+    """None where every rank is on the driver's machine."""
+    courier: Courier
+    stall_timeout_s: float
+
+
+class Stalled(Exception):
+    pass
+
+
+class Crew:
+    """After a `RayError` or `Stalled`, kill it: the other ranks may be stuck in a collective. It starts new ones."""
+
+    def __init__(self, site: Site, bundle: dict[str, float], size: int) -> None:
+        self._site, self._bundle, self._size = site, bundle, size
+        self._ranks: list[Any] = []
+
+    def train(self, group: PlacementGroup, spec: TrialSpec, checkpoint: str | None) -> Iterator[Report]:
+        """The first rank's reports. The caller stops asking after the last. `checkpoint` is on the driver's node."""
+
+        def begin() -> list[Any]:
+            content = self._site.courier.send_for([checkpoint]) if checkpoint else []
+            return [rank.begin.remote(spec, content) for rank in self._ranks]
+
+        yield from self._begin(group, begin)
+        patience_s = self._start_up_s
+        while True:
+            yield from self._advance(patience_s)
+            patience_s = self._site.stall_timeout_s
+
+    def profile(self, group: PlacementGroup, spec: TrialSpec) -> Iterator[Report]:
+        yield from self._begin(group, lambda: [rank.begin_profile.remote(spec) for rank in self._ranks])
+        yield from self._advance(self._start_up_s)
+
+    def stop(self) -> None:
+        with suppress(RayError):
+            ray.get([rank.stop.remote() for rank in self._ranks], timeout=_STOP_TIMEOUT_S)
+        self.kill()
+
+    def kill(self) -> None:
+        for rank in self._ranks:
+            ray.kill(rank)
+        self._ranks = []
+
+    @property
+    def _start_up_s(self) -> float:
+        return max(self._site.stall_timeout_s, LEAST_START_UP_S)
+
+    def _begin(self, group: PlacementGroup, begin: Callable[[], list[Any]]) -> Iterator[Alive]:
+        if not self._ranks:
+            yield from self._start(group, self._start_up_s)
+        _get_all(begin(), self._start_up_s)
+
+    def _advance(self, patience_s: float) -> Iterator[Report]:
+        """Up to the next evaluation. A step of the start-up says how much longer than others it may take."""
+        streams = [rank.advance.remote() for rank in self._ranks]
+        while reports := _next_of(streams, patience_s):
+            yield (report := reports[0])
+            quiet_s = report.quiet_s if isinstance(report, Alive) else None
+            patience_s = self._site.stall_timeout_s if quiet_s is None else self._start_up_s + quiet_s
+
+    def _start(self, group: PlacementGroup, patience_s: float) -> Iterator[Alive]:
+        yield Alive()  # The wait for devices is over.
+        site, bundle = self._site, self._bundle
+        actor: Any = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))(Rank)
+        project = ray.put(site.project)
+        self._ranks = ranks = [
+            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(project)
+            for index in range(self._size)
+        ]
+        seats = _get_all([rank.seat.remote() for rank in ranks], patience_s)
+        away = [rank for rank, seat in zip(ranks, seats, strict=True) if seat.node != site.courier.node]
+        if site.manifest and away:
+            manifest = ray.put(site.manifest)
+            streams = [rank.stage.remote(manifest, site.courier) for rank in away]
+            while going := _next_of(streams, patience_s):
+                streams = [streams[index] for index in going]
+                yield Alive()
+        yield Alive()
+        address = _get_all([rank.prepare.remote(seats, index) for index, rank in enumerate(ranks)], patience_s)[0]
+        yield Alive()
+        # A collective's own timeout is the last resort. Ours names the cause better.
+        joins = [rank.join.remote(address, index, len(ranks), 2 * patience_s) for index, rank in enumerate(ranks)]
+        _get_all(joins, patience_s)
+        yield Alive()
+
+
+def _as_ready(awaited: list[Any], patience_s: float) -> Iterator[Any]:
+    """In the order of arrival: one rank's failure leaves the others silent."""
+    deadline = time.monotonic() + patience_s
+    while awaited:
+        ready, awaited = ray.wait(awaited, timeout=max(0, deadline - time.monotonic()))
+        if not ready:
+            raise Stalled(f"a rank was silent for {patience_s:g} s (recovery.stall_timeout)")
+        yield ready[0]
+
+
+def _get_all(references: list[Any], patience_s: float) -> list[Any]:
+    """Raises as soon as any has failed."""
+    for reference in _as_ready(references, patience_s):
+        ray.get(reference)
+    return list(ray.get(references))
+
+
+def _next_of(streams: list[Any], patience_s: float) -> dict[int, Any]:
+    """The next item of each stream that has not ended, by the stream's index."""
+    items = {}
+    for stream in _as_ready(streams, patience_s):
+        if (reference := next(stream, None)) is not None:
+            items[streams.index(stream)] = ray.get(reference)
+    return items
+
+
+def interpret(error: Exception, device: Device) -> Lost | InputError:
+    cause: BaseException = error
+    while isinstance(cause, RayTaskError):
+        cause = cause.cause
+    if isinstance(cause, InputError):
+        return InputError(str(cause))
+    if isinstance(cause, OutOfMemory):
+        return Lost("oom", str(cause))
+    if isinstance(cause, OutOfMemoryError):
+        # On a GPU this is the host's memory, which says nothing about the micro-batch.
+        return Lost(
+            "oom" if device == "cpu" else "failed", "Ray ended a rank because its node was running out of memory"
+        )
+    if isinstance(error, RayTaskError):
+        return Lost("failed", error.traceback_str, raised=not _MISHAP.search(f"{type(cause).__name__} {cause}"))
+    return Lost("failed", str(error))
