@@ -3,6 +3,7 @@
 Ray reads some settings when it is imported, so this module imports it late and must come first.
 """
 
+import gc
 import logging
 import os
 import secrets
@@ -86,7 +87,12 @@ def _connection() -> Iterator[None]:
         try:
             yield
         finally:
-            ray.shutdown()
+            # If another thread collects one of Tune's objects while Ray is half shut down, Ray ends our process.
+            gc.disable()
+            try:
+                ray.shutdown()
+            finally:
+                gc.enable()
 
 
 def _daemons_apart() -> AbstractContextManager[object]:
