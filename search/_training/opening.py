@@ -51,8 +51,8 @@ def check_disk(plan: TrainingPlan, origin: Origin) -> None:
 
 
 def refuse_other_input(winner: Winner, inputs: Inputs, described: Mapping[str, Any]) -> None:
-    """Than the sweep's. A training has a length of its own, and may be given other cores."""
-    free = {key: described["sweep"][key] for key in ("budget", "cpus_per_gpu")}
+    """Than the sweep's. A training has a length of its own, and what sets only its speed may differ."""
+    free = {key: described["sweep"][key] for key in ("budget", "cpus_per_gpu", "execution", "cache")}
     try:
         refuse_changes(inputs, {**winner.facts, "sweep": winner.facts["sweep"] | free}, described)
     except Incomparable as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from search._hardware import Hardware, count_ranks
 from search._inputs import Inputs
-from search._plan import Plan, make_plan
+from search._plan import Plan, execution_of, make_plan
 from search._policy.space import Candidate
 from search._provenance import describe
 from search._sweep_file import Budget, Goal, Search
@@ -86,6 +86,7 @@ def plan_training(
         plan,
         inputs=replace(inputs, sweep=alone.sweep.model_copy(update={"recipe": inputs.sweep.recipe})),
         controls=(("train", Candidate(trial.layout, trial.lr_factor)),),
+        execution=execution_of(inputs, hardware, earlier, [trial.layout], 1, plan.schedule.images),
         warnings=(*inputs.cfg.warnings, *inputs.project.dataset.warnings, *hardware.notes),
     )
     return TrainingPlan(**vars(plan), winner=winner, snapshot_every=snapshot_every or facts.get("snapshot_every"))

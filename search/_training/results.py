@@ -39,7 +39,7 @@ class TrainingResults(Results):
         notes = ['"best" was picked on the validation set, so its mAP is optimistic. The final one was not picked.']
         then = plan.winner.trial.environment | {"cpus_per_gpu": plan.winner.facts["sweep"]["cpus_per_gpu"]}
         now = trial.environment | {"cpus_per_gpu": str(plan.cpus_per_gpu)}
-        keys = ("device_name", "precision", "trainer", "torch", "cpus_per_gpu")
+        keys = ("device_name", "precision", "execution", "augmentation", "trainer", "torch", "cpus_per_gpu")
         if others := [f"{key} {then.get(key)}" for key in keys if str(then.get(key)) != str(now.get(key))]:
             notes.append(f"The prediction was for other conditions: {', '.join(others)}.")
         if trial.device == "cpu":

@@ -64,6 +64,15 @@ def test_the_winner_gets_the_whole_schedule_and_as_many_evaluations_as_were_pred
     assert sorted(long.snapshots) == list(range(512, 12801, 1536))
 
 
+def test_a_long_training_is_compiled_although_its_sweep_was_not(tmp_path):
+    shutil.rmtree("out")
+    plan = plan_of(tmp_path, SHORT, cfg=demo_text(max_batches=10**8))
+    store_finished(plan, [trial("t000", 0.8, layout=(1, 16, 2), role="baseline")])
+    for _ in range(2):
+        with training() as run:
+            assert (plan.execution, run.plan.execution) == ("graphed", "compiled")
+
+
 def test_a_finished_training_has_its_snapshots_and_leaves_the_sweep_as_it_was():
     before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
     with training(every=5000) as run:

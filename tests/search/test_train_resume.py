@@ -29,7 +29,7 @@ def test_a_training_that_was_cut_off_ends_with_the_undisturbed_weights_in_one_ru
     store_finished(plan, [winner], manifest)
     set_facts(mlflow={"tracking_uri": store.public_uri})
     with training(every=240, gpus=0, cpus=1, manifest=manifest) as run:
-        with closing(train(project, run.plan.spec(run.started), alone())) as stream:
+        with closing(train(project, run.conductor.spec_of(run.started), alone())) as stream:
             reports = list(stream)
         # It dies after an evaluation, with a checkpoint from before that.
         for report in reports:
