@@ -59,10 +59,8 @@ def peers(arguments: argparse.Namespace, cfg: Path, folder: Path) -> Iterator[tu
             speeds = darknet.speed(binary, cfg, arguments.data, PEER_S, half=half)
             yield name, {"images_per_s": speeds, "build": darknet.describe(binary)}
     if arguments.ultralytics:
-        build = ultralytics.describe()
-        for name, compiled in (("Ultralytics, yolov3-tiny", False), ("Ultralytics, yolov3-tiny, compiled", True)):
-            speeds = ultralytics.speed(arguments.data, Path(tempfile.mkdtemp(dir=folder)), compiled=compiled)
-            yield name, {"images_per_s": speeds, "build": build}
+        speeds = ultralytics.speed(arguments.data, folder, seconds=PEER_S)
+        yield "Ultralytics, yolov3-tiny", {"images_per_s": speeds, "build": ultralytics.describe()}
 
 
 def show(name: str, figures: Figures) -> None:

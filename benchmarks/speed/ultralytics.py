@@ -27,9 +27,7 @@ def describe(classes: int = 3, size: int = 416) -> str:
         return _in_child(Path(scratch), "describe", classes=classes, size=size)
 
 
-def speed(
-    data: Path, folder: Path, *, batch: int = 64, size: int = 416, seconds: float = 8, compiled: bool = False
-) -> list[float]:
+def speed(data: Path, folder: Path, *, batch: int = 64, size: int = 416, seconds: float = 8) -> list[float]:
     """Images per second, loader included, in consecutive windows. Scratch files go under `folder`."""
     dataset = read_dataset(data)
     folder.mkdir(parents=True, exist_ok=True)
@@ -40,7 +38,7 @@ def speed(
             (root / f"{name}.txt").write_text("".join(f"{image}\n" for image in islice(cycle(images), count)))
         description = {"path": str(root), "train": "train.txt", "val": "val.txt", "names": dataset.classes}
         (root / "data.yaml").write_text(json.dumps(description))
-        return _in_child(root, "speed", batch=batch, size=size, seconds=seconds, compiled=compiled)
+        return _in_child(root, "speed", batch=batch, size=size, seconds=seconds)
 
 
 def _in_child(folder: Path, task: str, **arguments: float) -> Any:
@@ -77,7 +75,7 @@ class _Timed(Exception):
     """Leaves the training loop, whose own way out validates and saves."""
 
 
-def _speed(batch: int, size: int, seconds: float, compiled: bool) -> list[float]:
+def _speed(batch: int, size: int, seconds: float) -> list[float]:
     import torch
     from ultralytics import YOLO, settings
     from ultralytics.engine import trainer as engine
@@ -110,7 +108,6 @@ def _speed(batch: int, size: int, seconds: float, compiled: bool) -> list[float]
             "AMP": trainer.amp == cuda,
             "the batch size": trainer.batch_size == batch,
             "the RAM cache": trainer.train_loader.dataset.cache == "ram",
-            "compilation": hasattr(trainer.model, "_orig_mod") == compiled,
             "a finite loss": bool(trainer.loss.isfinite()),
         }
         if lost := [name for name, holds in kept.items() if not holds]:
@@ -124,7 +121,7 @@ def _speed(batch: int, size: int, seconds: float, compiled: bool) -> list[float]
         model.train(
             **{"data": str(Path("data.yaml").absolute()), "project": str(Path("runs").absolute()), "epochs": 1000},
             **{"batch": batch, "nbs": batch, "imgsz": size, "device": 0 if cuda else "cpu", "pretrained": False},
-            **{"amp": True, "cache": "ram", "workers": os.cpu_count(), "deterministic": False, "compile": compiled},
+            **{"amp": True, "cache": "ram", "workers": os.cpu_count(), "deterministic": False},
             # What optimizer=auto picks for a short training, and the only one that it runs fused.
             **{"optimizer": "AdamW", "lr0": 0.001, "warmup_epochs": 0},
             **{"val": False, "save": False, "plots": False},

@@ -115,8 +115,10 @@ def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
     share, trial = shares[0]
     evidence = (
         f"It trained {rounded(trial.images_per_s)} images/s. Without loading, the YOLO loss and synchronisation, "
-        f"its network alone ran {rounded(trial.network_only_images_per_s)} in eager mode."
+        f"its network alone ran {rounded(trial.network_only_images_per_s)}."
     )
+    if trial.device == "cuda" and trial.environment.get("execution", "compiled") != "compiled":
+        evidence += f" Both used execution: {trial.environment['execution']}, and profile shows what compiling adds."
     values = [value for value, _ in shares]
     if len(values) > 1:
         evidence += f" The {len(values):,} trials that measured it reached {min(values):.0%} to {max(values):.0%}."

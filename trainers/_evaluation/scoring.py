@@ -1,6 +1,8 @@
 """mAP by the COCO rules, through faster-coco-eval."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,19 @@ from trainers._data.dataset import Split
 _CANVAS = 1000.0
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each box becomes a few containers, and Python's searches for cycles among them would take most of the time."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+@_collector_paused()
 def score(split: Split, detections: Sequence[np.ndarray], classes: int) -> Score:
     """`detections` holds each image's `Detections`, in the split's order."""
     assert len(detections) == len(split)

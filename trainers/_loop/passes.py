@@ -4,7 +4,6 @@ All three ways run the same Python. The sum over ranks and the optimizer's step 
 code of their own.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -57,7 +56,7 @@ class Passes:
 
     def rehearse(self, batch: MicroBatch, stopped: int) -> None:
         """Compiles and selects kernels for micro-batches like this one. Leaves gradients to be zeroed."""
-        with _timing_kernels(self.execution == "compiled" or bool(os.environ.get("TIME_KERNELS"))):
+        with _timing_kernels(self.execution == "compiled"):
             self._pass(stopped, batch.images, batch.truths)
 
     def capture(self, batch: MicroBatch, stopped: int, *, with_loss: bool = True) -> None:

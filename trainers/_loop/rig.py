@@ -1,11 +1,12 @@
 """All that one rank needs to train a layout, and its start-up. Trials and profiles share it."""
 
 import gc
+import importlib
 import logging
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import torch
@@ -50,6 +51,7 @@ class Rig:
         self._on_gpu = group.device.type == "cuda"
         self._stack = ExitStack()
         self._fallbacks: list[str] = []
+        _settle_libraries()
         torch.set_num_threads(1 if self._on_gpu else spec.cpus)
         monitor = GpuMonitor(card_uuid(group.device) if self._on_gpu else None, group.rank)
         self.meters = Meters(group, self._stack.enter_context(closing(monitor)))
@@ -144,6 +146,14 @@ class Rig:
         device = self.group.device
         if held_bytes() and free_bytes(device) < torch.cuda.memory_reserved(device) - held_bytes() + _SPARE_BYTES:
             release_held()
+
+
+@cache
+def _settle_libraries() -> None:
+    """A search for cycles among PyTorch's own objects takes a third of a second, and would fall into timed updates."""
+    importlib.import_module("torch._dynamo")  # The optimizer would import it anyway.
+    gc.collect()
+    gc.freeze()
 
 
 def _is_full(device: torch.device, error: Exception) -> bool:
