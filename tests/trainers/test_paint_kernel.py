@@ -26,7 +26,7 @@ COLOURS = {"hue": 0.3, "saturation": 1.5, "exposure": 1.5}
     [(3, GEOMETRY, 1), (3, COLOURS, 2), (3, GEOMETRY | COLOURS, 8), (1, GEOMETRY | COLOURS | {"letter_box": True}, 2)],
     ids=["geometry", "colours", "both", "grey"],
 )
-def test_the_kernel_paints_what_opencv_paints(tmp_path, monkeypatch, channels, settings, tolerance):
+def test_the_kernel_paints_what_opencv_paints(tmp_path, channels, settings, tolerance):
     """On noise, where a pixel from the wrong place is off by 85 levels. A level of rounding can move a hue a step."""
     rng, shape, settings = np.random.default_rng(0), Shape(channels, 22, 30), Augmentation(**settings)
     sizes = [(22, 30)] * 3 if not settings.jitter else [(9, 50), (40, 33), (17, 17)]
@@ -41,8 +41,6 @@ def test_the_kernel_paints_what_opencv_paints(tmp_path, monkeypatch, channels, s
 
     pixels, index = np.empty(pictures.cached_bytes, np.uint8), pictures.index[draws.sources]
     pictures.read_into(pixels, 0)
-    if len(DEVICES) == 1:
-        monkeypatch.setattr(paint_kernel, "_BLOCK", 1024)  # The interpreter's time goes by the block.
     images = paint_kernel.paint(
         torch.from_numpy(pixels).to(DEVICES[-1]), index, composing(draws, index[..., 1:3]), shape
     )

@@ -20,7 +20,7 @@ def paint(pixels: Tensor, index: Integers, scenes: Scenes, shape: Shape) -> Tens
     cuts = np.broadcast_to(scenes.cuts[:, None], (count, 4, 2))
     table = np.concatenate([index, scenes.crops, scenes.flips[..., None], scenes.shifts, cuts], axis=-1)
     images = torch.empty((count, shape.height, shape.width, shape.channels), dtype=torch.uint8, device=device)
-    _paint[triton.cdiv(shape.height * shape.width, _BLOCK), count](
+    _paint[(count * triton.cdiv(shape.height * shape.width, _BLOCK),)](
         images,
         pixels,
         sent(table, device),
@@ -46,8 +46,9 @@ def _paint(
     coloured: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    example = tl.program_id(1).to(tl.int64)
-    place = tl.program_id(0) * block + tl.arange(0, block)
+    blocks = (width * height + block - 1) // block  # On one axis of the grid, as the others end at 65,535.
+    example = (tl.program_id(0) // blocks).to(tl.int64)
+    place = tl.program_id(0) % blocks * block + tl.arange(0, block)
     wanted = place < width * height
     place = tl.minimum(place, width * height - 1)
     x, y = place % width, place // width
