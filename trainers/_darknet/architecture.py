@@ -33,8 +33,8 @@ class Architecture:
     input: Shape
     layers: tuple[Layer, ...]
     letter_box: bool
-    activations: int
-    """The values that all convolutions put out for one image."""
+    shapes: tuple[Shape, ...]
+    """Of each layer's output."""
 
     @property
     def heads(self) -> tuple[Head, ...]:
@@ -67,8 +67,7 @@ def read_architecture(cfg: Cfg, size: tuple[int, int] | None = None) -> Architec
         _check_against_heads(section, layer, layers)
         layers.append(layer)
         shapes.append(shape)
-    outputs = (shape for layer, shape in zip(layers, shapes, strict=True) if isinstance(layer, Convolution))
-    architecture = Architecture(image, tuple(layers), cfg.net.flag("letter_box"), sum(map(math.prod, outputs)))
+    architecture = Architecture(image, tuple(layers), cfg.net.flag("letter_box"), tuple(shapes))
     if not architecture.heads:
         raise bad_input(cfg.path, None, "has no [yolo] layer", "Give the cfg of a YOLOv3 or later detector")
     return architecture
