@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from multiprocessing.connection import Connection
@@ -72,7 +72,8 @@ def _serve(cases: Mapping[str, Case], pipe: Connection) -> None:
     with only_rank() as group:
         for number, (name, case) in enumerate(cases.items()):
             for thread in psutil.Process().threads():
-                os.sched_setaffinity(thread.id, everywhere[: case.cores])
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, everywhere[: case.cores])
             project, spec = _trial_of(case)
             began = time.perf_counter()
             reports = (train if case.images else profile)(project, spec, group)
