@@ -11,4 +11,4 @@ goal:
   optimize: time
   max_map_drop: 0.02
 budget:
-  trials: 8
+  trials: 10
