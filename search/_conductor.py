@@ -74,9 +74,9 @@ class Conductor:
         return trial
 
     def spec_of(self, trial: Trial) -> TrialSpec:
-        """If the baseline had to fall back, the others follow it, so that they can be ranked against it."""
-        spec, first = self._plan.spec(trial), self._record.trials[0]
-        fallen: Any = first.id != trial.id and first.environment.get("execution")
+        """If the baseline had to fall back, all trials keep to its way, so that they can be ranked together."""
+        spec, trials = self._plan.spec(trial), self._record.trials
+        fallen: Any = len(trials) > 1 and trials[0].environment.get("execution")
         return replace(spec, execution=fallen or spec.execution)
 
     def checkpoint_of(self, trial_id: str) -> str | None:

@@ -68,8 +68,10 @@ class Trial:
         return _layout(self.gpus, self.global_batch, self.subdivisions)
 
     @property
-    def code_path(self) -> tuple[str | None, str | None]:
-        return self.environment.get("execution"), self.environment.get("augmentation")
+    def code_path(self) -> tuple[str | None, str | None, float | None]:
+        """Its execution, where it augmented, and about what share of its images needed no decoding."""
+        cached = self.cached_share and round(self.cached_share, 1)
+        return self.environment.get("execution"), self.environment.get("augmentation"), cached
 
     def map50_at(self, images: int) -> float | None:
         """From the evaluation after the update that reached `images`."""

@@ -32,6 +32,8 @@ def explain(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
     measure = _measure(plan)
     if best.role == "baseline":
         rival = "was more accurate" if goal.optimize == "map" else f"of like accuracy needs less {measure}"
+        if goal.optimize != "map" and (apart := _timed_apart(trials)):
+            return f"The baseline wins, but this settles little: the timings of {some_of(apart)} could not be compared."
         crashed = any(trial.status == "failed" for trial in trials)
         advice = "Some trials crashed, so this settles little." if crashed else "Keep the recipe as it is."
         return f"The baseline wins: no finished trial {rival}. {advice}"
@@ -60,10 +62,11 @@ def caveats(plan: Plan, trials: Sequence[Trial], cut_short: str | None) -> list[
     if crashed := [trial for trial in trials if trial.status == "failed"]:
         names = ", ".join(f"{trial.id} on {count_ranks(trial.gpus, trial.device)}" for trial in crashed)
         notes.append(f"These crashed and were not compared; result.json says why: {names}.")
-    if ranked := on_one_path(trials):
-        timed = (trial for trial in trials if trial.status in ("finished", "pruned") and trial.images_per_s)
-        if apart := [trial.id for trial in timed if trial.code_path != ranked[0].code_path]:
-            notes.append(f"These ran other code than {ranked[0].id}, so their timings were left out: {some_of(apart)}.")
+    if apart := _timed_apart(trials):
+        notes.append(
+            f"These ran other code or had another cache than {on_one_path(trials)[0].id}, "
+            f"so their timings were left out; see fallbacks in result.json: {some_of(apart)}."
+        )
     notes.append("Each trial ran once, so small differences may be noise.")
     if plan.schedule.images != plan.workload.images:
         notes.append(
@@ -74,6 +77,12 @@ def caveats(plan: Plan, trials: Sequence[Trial], cut_short: str | None) -> list[
         notes.append("The ranks were CPU processes: their timings say nothing about GPUs.")
     notes.append("Speed and memory are this trainer's. They were not measured in Darknet.")
     return notes
+
+
+def _timed_apart(trials: Sequence[Trial]) -> list[str]:
+    ranked = {trial.id for trial in on_one_path(trials)}
+    timed = (trial.id for trial in trials if trial.status in ("finished", "pruned") and trial.images_per_s)
+    return [name for name in timed if name not in ranked]
 
 
 def _measure(plan: Plan) -> str:

@@ -60,7 +60,10 @@ def peers(arguments: argparse.Namespace, cfg: Path, folder: Path) -> Iterator[tu
             yield name, {"images_per_s": speeds, "build": darknet.describe(binary)}
     if arguments.ultralytics:
         speeds = ultralytics.speed(arguments.data, folder, seconds=PEER_S)
-        yield "Ultralytics, yolov3-tiny", {"images_per_s": speeds, "build": ultralytics.describe()}
+        yield (
+            "Ultralytics, yolov3-tiny",
+            {"images_per_s": speeds, "build": ultralytics.describe(len(read_dataset(arguments.data).classes))},
+        )
 
 
 def show(name: str, figures: Figures) -> None:

@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from multiprocessing.connection import Connection
@@ -55,16 +55,18 @@ def only_rank() -> Iterator[Group]:
 def measure(series: Sequence[Mapping[str, Case]]) -> Iterator[tuple[str, Figures]]:
     """Each series has one process, so its later cases reuse the code that its first compiled."""
     context, pipes = multiprocessing.get_context("spawn"), []
-    for cases in series:
-        ours, theirs = context.Pipe()
-        context.Process(target=_serve, args=(cases, theirs)).start()
-        theirs.close()
-        pipes.append(ours)
-    for pipe in pipes:
-        pipe.recv()
-    for pipe in pipes:
-        pipe.send("go")
-        yield from iter(pipe.recv, None)
+    with ExitStack() as stack:
+        for cases in series:
+            ours, theirs = context.Pipe()
+            (process := context.Process(target=_serve, args=(cases, theirs))).start()
+            stack.callback(process.terminate)
+            theirs.close()
+            pipes.append(ours)
+        for pipe in pipes:
+            pipe.recv()
+        for pipe in pipes:
+            pipe.send("go")
+            yield from iter(pipe.recv, None)
 
 
 def _serve(cases: Mapping[str, Case], pipe: Connection) -> None:

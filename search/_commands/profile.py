@@ -109,6 +109,8 @@ def _table(plan: Plan, rows: list[dict[str, Any]]) -> str:
         notes.append(f"Measured on {timed[0]['device_name']}, in {timed[0]['precision']}.")
         if cache := max(row["card_cache_mib"] or 0 for row in timed):
             notes.append(f"Images took up to {rounded(cache)} MiB more on each card, which a layout may have back.")
+        if on_gpus and any(row["execution"] != "compiled" for row in timed):
+            notes.append("The network alone ran by the same execution. With execution: compiled, both may be faster.")
         if on_gpus and plan.execution != timed[0]["execution"] and not timed[0]["fallbacks"]:
             notes.append(f"The sweep's trials will use execution: {plan.execution}, unless the file sets that key.")
     return "\n".join([terminal.aligned(lines), *notes])

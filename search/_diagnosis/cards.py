@@ -41,13 +41,19 @@ def while_training(trial: Trial, points: list[Point]) -> list[Point]:
     return [p for p in points if first < p.images_seen < trial.images_seen and p.images_seen not in pauses]
 
 
+def _settled(trial: Trial, points: list[Point]) -> list[Point]:
+    """NVML's utilisation looks back for up to a second, and so into the pause before."""
+    pauses = [0, *(evaluation["images_seen"] for evaluation in trial.evaluations)]
+    return [p for p in points if not any(0 < p.images_seen - at < (trial.images_per_s or 0) for at in pauses)]
+
+
 def read_cards(record: Record, trial: Trial) -> list[Card]:
     names = ("utilization_percentage", "memory_usage_megabytes", "throttled", "sampled_seconds")
     busy, memory, throttled, spans = series = [by_rank(record, trial, name) for name in names]
     cards = []
     for rank in sorted({*busy, *memory, *throttled}):
         seconds = {point.images_seen: point.value for point in spans.get(rank, [])}
-        training = while_training(trial, busy.get(rank, []))
+        training = _settled(trial, while_training(trial, busy.get(rank, [])))
         parts: list[list[Point]] = [[] for _ in range(_PARTS)]
         for point in training:
             parts[_PARTS * point.images_seen // trial.images_seen].append(point)

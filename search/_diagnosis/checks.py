@@ -79,12 +79,14 @@ def starved_loader(case: Case) -> Symptom | None:
     if share is None or share <= _MOST_DATA_WAIT[trial.device]:
         return None
     smaller = "the images at about the network's size, on a local disk."
+    uncached = trial.cached_share is not None and trial.cached_share < 1
     if trial.device == "cpu":
-        return _symptom(share, f"spent {share:.0%} of its training time loading images.", f"Store {smaller}")
+        remedy = f"Raise cache, or store {smaller}" if uncached else f"Store {smaller}"
+        return _symptom(share, f"spent {share:.0%} of its training time loading images.", remedy)
     evidence = f"waited for images during {share:.0%} of its training time."
-    if trial.cached_share is not None and trial.cached_share < 1:
+    if uncached:
         evidence += f" The cache held {trial.cached_share:.0%} of them."
-        return _symptom(share, evidence, f"Raise cache or cpus_per_gpu, or store {smaller}")
+        return _symptom(share, evidence, f"Raise cache, or store {smaller}")
     if trial.card_cache_mib:
         remedy = "They were already on the card, so the network is too small to hide the host's work on their labels."
         return _symptom(share, evidence, f"{remedy} Use a faster host, or a smaller card.")

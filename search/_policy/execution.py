@@ -8,8 +8,8 @@ from trainers._darknet.layers import Convolution
 from trainers._data.sizes import typical_shapes
 
 # From the figures in docs/measurements.md. A slower card repays compiling sooner than this predicts.
-_COMPILE_S, _COMPILE_S_PER_CONVOLUTION = 25, 1.5
-_SAVED_S_PER_ACTIVATION = 15e-12
+_COMPILE_S, _COMPILE_S_PER_CONVOLUTION = 45, 2.5
+_SAVED_S_PER_ACTIVATION = 14e-12
 
 
 def choose_execution(project: Project, layouts: Collection[Layout], trials: int, images: int) -> Execution:

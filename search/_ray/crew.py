@@ -22,6 +22,7 @@ from trainers._errors import InputError, OutOfMemory
 LEAST_START_UP_S = 30
 """New processes get this long for each step of their start, however short the stall timeout is."""
 _STOP_TIMEOUT_S = 10
+_DAY_S = 86_400
 # What a rank raises when a peer, the network or its card has failed it.
 _MISHAP = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|Connection|timed out|CUDA error", re.IGNORECASE)
 
@@ -112,8 +113,9 @@ class Crew:
         yield Alive()
         address = _get_all([rank.prepare.remote(seats, index) for index, rank in enumerate(ranks)], patience_s)[0]
         yield Alive()
-        # A collective's own timeout is the last resort. Ours names the cause better.
-        joins = [rank.join.remote(address, index, len(ranks), 2 * patience_s) for index, rank in enumerate(ranks)]
+        # Ranks wait in a collective while one compiles or decodes, so its own timeout is only the last resort.
+        timeout_s = 2 * patience_s + _DAY_S
+        joins = [rank.join.remote(address, index, len(ranks), timeout_s) for index, rank in enumerate(ranks)]
         _get_all(joins, patience_s)
         yield Alive()
 

@@ -237,6 +237,14 @@ def test_a_speed_up_compares_like_with_like_and_pools_timings():
     assert [round(expected_speedup(times), 2) for times in (1, 2, 4, 8)] == [1, 1.75, 3.5, 6.55]
 
 
+def test_the_second_after_an_evaluation_does_not_count_as_training(found_in):
+    def resting_until(end):
+        return found_in(trace(gpus=1, speed=0.11 * IMAGES, busy=lambda _, done: 0 if 0.5 < done <= end else 99))
+
+    assert "falling_utilization" not in resting_until(0.6)
+    assert "falling_utilization" in resting_until(0.7)
+
+
 def test_huge_pictures_really_starve_the_loader(found_in, alone, demo_data, tmp_path):
     huge = tmp_path / "huge"
     for split in ("train", "val"):
@@ -246,12 +254,12 @@ def test_huge_pictures_really_starve_the_loader(found_in, alone, demo_data, tmp_
             shutil.copy(path.with_suffix(".txt"), huge / split)
     group = alone()
 
-    def diagnosed(data, updates):
+    def diagnosed(data, updates, cache_bytes=None):
         project = read_project(demo_cfg(), data, None)
-        reports = train(project, spec_of(project, (1, 4, 1), updates), group)
+        reports = train(project, spec_of(project, (1, 4, 1), updates, cache_bytes=cache_bytes), group)
         last = [report for report in reports if isinstance(report, Progress)][-1]
         measured = {"images_seen": last.images_seen, "data_wait_share": last.data_wait_share}
         return found_in((trial("t001", speed=last.images_per_s, layout=(1, 4, 1), device="cpu", **measured), []))
 
-    assert list(diagnosed(huge.joinpath(shutil.copy(demo_data, huge)), 12)) == ["starved_loader"]
+    assert list(diagnosed(huge.joinpath(shutil.copy(demo_data, huge)), 12, cache_bytes=0)) == ["starved_loader"]
     assert diagnosed(demo_data, 100) == {}

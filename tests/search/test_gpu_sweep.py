@@ -18,7 +18,8 @@ def test_a_trial_follows_an_out_of_memory_and_resumes_after_a_kill(tmp_path):
     too_many = 2 ** (torch.cuda.get_device_properties(0).total_memory // (FILTERS * 32 * 32 * 2)).bit_length()
     keys = (
         f"search: {{gpus: 1, global_batch: [64, {too_many}], subdivisions: 1}}\n"
-        f"budget: {{trials: 3, images: {too_many}}}\nrecovery: {{checkpoint_interval: 1s}}"
+        f"budget: {{trials: 3, images: {too_many}}}\nrecovery: {{checkpoint_interval: 1s}}\n"
+        "goal: {max_map_drop: 1}  # So nothing is pruned."
     )
     write_sweep(tmp_path, keys, demo_text(filters=FILTERS, batch=64, subdivisions=1, learning_rate=0.0002))
     folder, run = tmp_path / "out", yolosweep("run", "sweep.yaml", "--out", "out")
@@ -38,7 +39,7 @@ def test_a_trial_follows_an_out_of_memory_and_resumes_after_a_kill(tmp_path):
     *earlier, resumed = recorded(folder)
     assert [trial.ended_at for trial in earlier] == [trial.ended_at for trial in killed[:2]]
     assert (resumed.status, resumed.restarts, resumed.images_seen) == ("finished", 1, too_many)
-    assert resumed.code_path == ("graphed", "cuda")
+    assert resumed.code_path == ("graphed", "cuda", 1)
     tracking = result_of(folder)["mlflow"]
     client = MlflowClient(tracking["tracking_uri"])
     runs = client.search_runs([tracking["experiment_id"]])

@@ -120,3 +120,13 @@ def test_a_profile_counts_loading_end_to_end_and_not_in_the_ceiling(alone, monke
     *_, profiled = profiling.profile(project, spec_of(project, (1, 24, 2), 1), alone())
     assert isinstance(profiled, Profiled)
     assert (median(profiled.images_per_s), median(profiled.network_only_images_per_s)) == (48, 64)
+
+
+def test_a_ceiling_that_cannot_be_measured_costs_no_trial(alone, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("trainers._loop.learner.Learner.prepare_network_only", fail)
+    project = demo_project()
+    *_, finished = train(project, spec_of(project, (1, 2, 1), 50, 1e-4), alone())
+    assert (len(finished.weights) > 0, finished.network_only_images_per_s) == (True, None)

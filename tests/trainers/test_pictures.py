@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -66,15 +67,29 @@ def test_a_changed_picture_is_noticed_even_at_its_old_size_and_date(paths):
     assert levels(Pictures(paths, SHAPE, None, 1))[2] == 77
 
 
-def test_a_new_file_removes_those_that_nobody_reads(paths, folder):
+def test_a_new_file_removes_those_that_have_long_been_idle(paths, folder):
     Pictures(paths[:1], SHAPE, None, 1).close()
     in_use = Pictures(paths[:2], SHAPE, None, 1)
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
     Pictures(paths[:3], SHAPE, None, 1).close()
-    assert sorted(path.stat().st_size // EACH for path in folder.glob("*.pixels")) == [2, 3]
+    Pictures(paths[:4], SHAPE, None, 1).close()
+    assert sorted(path.stat().st_size // EACH for path in folder.glob("*.pixels")) == [2, 3, 4]
     assert levels(in_use) == [0, 1]
 
 
-@pytest.mark.parametrize("suffix", ["pixels", "npy"])
+def test_a_full_disk_is_named_and_the_file_grows_once_there_is_room(paths, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(module.shutil, "disk_usage", lambda _: SimpleNamespace(free=6 * EACH))
+        small, again = (Pictures(paths, SHAPE, None, 1) for _ in range(2))
+    assert small.problem == again.problem
+    assert small.problem.endswith("too little room for the cache (it holds 3 decoded images)")
+    whole = Pictures(paths, SHAPE, None, 1)
+    assert (len(whole.index), whole.problem) == (10, None)
+    assert levels(small) == levels(whole) == list(range(10))
+
+
+@pytest.mark.parametrize("suffix", ["pixels", "npz"])
 def test_a_file_that_was_cut_short_is_made_again(paths, folder, suffix):
     Pictures(paths, SHAPE, None, 1).close()
     os.truncate(next(folder.glob(f"*.{suffix}")), 150)
@@ -92,7 +107,7 @@ def test_a_broken_picture_is_named_and_leaves_no_file(paths, folder):
     os.truncate(paths[7], 10)
     with pytest.raises(InputError, match=r"7\.bmp: cannot be decoded"):
         Pictures(paths, SHAPE, None, 2)
-    assert [path.name for path in folder.iterdir()] == [".lock"]
+    assert [path.suffix for path in folder.iterdir()] == [".lock"]
 
 
 @pytest.mark.parametrize("limit", [0, None])

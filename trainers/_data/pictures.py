@@ -9,11 +9,13 @@ import hashlib
 import io
 import os
 import shutil
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+from zipfile import BadZipFile
 
 import cv2
 import numpy as np
@@ -25,10 +27,11 @@ from trainers._data.images import Image, read_image, with_channel_axis
 from trainers._files import cache_folder, write_atomically
 
 _FORMAT = 1
-_PIXELS, _INDEX = ".pixels", ".npy"
+_PIXELS, _INDEX = ".pixels", ".npz"
 # A picture is kept at up to this many times the largest input, which is as far as the usual crops enlarge it.
 _DETAIL = 2
 _PICTURES_PER_ROUND = 128
+_IDLE_S = 600  # A sweep between two trials still needs its file.
 
 
 class Picture(NamedTuple):
@@ -59,6 +62,7 @@ class Pictures:
         try:
             self._open(folder, limit, threads)
         except OSError as error:
+            self.index = self.index[:0]
             self.problem = f"{folder} cannot hold decoded images ({error.strerror}), so each is decoded at every use"
 
     def __len__(self) -> int:
@@ -85,28 +89,36 @@ class Pictures:
 
     def close(self) -> None:
         if self._file:
+            with suppress(OSError):
+                os.utime(self._file.name)
             self._file.close()
 
     def _open(self, folder: Path, limit: int, threads: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / f"{self.key}{_PIXELS}"
-        with (folder / ".lock").open("a") as lock:
+        with path.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not self._load_index(path):
+            room = self._load_index(path)
+            # A file that a full disk has kept small is made again once there is much more room.
+            if room is None or (len(self.index) < len(self) and _room(folder, limit) > 2 * room):
+                path.unlink(missing_ok=True)
                 _remove_unused(folder)
-                self._fill(path, min(limit, shutil.disk_usage(folder).free // 2), threads)
+                self._fill(path, room := _room(folder, limit), threads)
+            path.touch()
             self._file = path.open("rb")
             fcntl.flock(self._file, fcntl.LOCK_SH)
+        if len(self.index) < len(self) and room < limit:
+            self.problem = f"{folder} had too little room for the cache (it holds {len(self.index):,} decoded images)"
 
-    def _load_index(self, path: Path) -> bool:
-        """The index is written last, so it vouches for the file."""
+    def _load_index(self, path: Path) -> int | None:
+        """Gives the room that the file had. The index is written last, so it vouches for the file."""
         empty = self.index
-        with suppress(OSError, ValueError, EOFError):
-            self.index = np.load(path.with_suffix(_INDEX), allow_pickle=False)
+        with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path.with_suffix(_INDEX)) as stored:
+            self.index = stored["index"]
             if self.cached_bytes == path.stat().st_size:
-                return True
+                return int(stored["room"])
         self.index = empty
-        return False
+        return None
 
     def _fill(self, path: Path, room: int, threads: int) -> None:
         rows = []
@@ -121,7 +133,7 @@ class Pictures:
                 file.flush()
                 os.fsync(file.fileno())
             index, content = np.array(rows, np.int64).reshape(-1, 6), io.BytesIO()
-            np.save(content, index)
+            np.savez(content, index=index, room=room)
             write_atomically(path.with_suffix(_INDEX), content.getvalue())
         except BaseException:
             path.unlink(missing_ok=True)
@@ -147,10 +159,15 @@ def _key(paths: Sequence[str], largest: Shape, limit: int) -> str:
     return digest.hexdigest()[:32]
 
 
+def _room(folder: Path, limit: int) -> int:
+    return min(limit, shutil.disk_usage(folder).free // 2)
+
+
 def _remove_unused(folder: Path) -> None:
-    """So the folder holds one file, besides those that running trials read."""
+    """So the folder holds one file, besides those of running sweeps."""
     for path in folder.glob(f"*{_PIXELS}"):
-        with suppress(BlockingIOError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.with_suffix(_INDEX).unlink(missing_ok=True)
-            path.unlink()
+        with suppress(OSError), path.open("r+b") as file:
+            if time.time() - path.stat().st_mtime > _IDLE_S:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for suffix in (_INDEX, _PIXELS, ".lock"):
+                    path.with_suffix(suffix).unlink(missing_ok=True)

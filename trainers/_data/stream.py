@@ -4,11 +4,9 @@ Example number k depends only on the seed and on k. So trials see the same image
 order whatever their layout, and any rank can draw any part of the stream.
 """
 
-import ctypes
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +28,6 @@ from trainers._data.sizes import largest_shape
 _EXAMPLES_PER_ORDER = 64
 _EXAMPLES_AHEAD = 256
 _ORDERS_QUEUED_ON_CARD = 3
-_MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 
 
 class Request(NamedTuple):
@@ -70,7 +67,6 @@ class Stream:
         self.pictures = Pictures(self._split.images, largest_shape(project), cache_bytes, cpus)
         self._pool = None
         if device.type == "cuda":  # One core is kept to feed the card.
-            _keep_freed_memory()
             self._pool = ThreadPoolExecutor(max(1, cpus - 1), "pictures", torch.cuda.set_device, (device,))
         self._painter: HostPainter | CardPainter
         self.paint_on_host()
@@ -121,13 +117,6 @@ class Stream:
         draws, shape = Draws.of(np.concatenate(rows), len(self._split), self._settings), bundle[0].shape
         composing = partial(compose, split=self._split, settings=self._settings, shape=shape, slots=self._slots)
         return self._painter.order(draws, shape, composing)
-
-
-def _keep_freed_memory() -> None:
-    """Otherwise glibc hands each picture's memory back to the system, and the threads queue up to get it again."""
-    with suppress(AttributeError):
-        for option, size in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _bundled(requests: Iterable[Request]) -> Iterator[list[Request]]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 
 from trainers._loop.rig import Rig
 
@@ -17,8 +18,14 @@ def network_only_images_per_s(rig: Rig, images_per_s: float) -> float | None:
     if most < _FEWEST_UPDATES:
         return None
     updates = max(_FEWEST_UPDATES, min(most, math.ceil(_SECONDS * images_per_s / layout.global_batch)))
-    batch = rig.sample(rig.project.architecture.input)
-    learner.prepare_network_only(batch)
+    batch = None
+    with suppress(RuntimeError):  # No failure to capture, or to find the memory, may cost a finished trial.
+        sample = rig.sample(rig.project.architecture.input)
+        learner.prepare_network_only(sample)
+        batch = sample
+    if not all(group.gather(batch is not None)):
+        return None
+    assert batch
     group.wait_for_device()
     group.gather(None)
     began = time.perf_counter()

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from trainers._contract import Execution
 from trainers._darknet.architecture import Shape
 from trainers._data.stream import MicroBatch
-from trainers._loop.depthwise import build_kernels
 from trainers._loop.graphs import Graphs
 from trainers._network.loss import HeadLoss
 from trainers._network.network import Network, network_input
@@ -45,7 +44,7 @@ class Passes:
 
     def choose(self, execution: Execution, cpus: int = 1) -> None:
         """Compiled code is kept by PyTorch: for the process's later trials in memory, and for others on disk."""
-        self.execution, self._cpus = execution, cpus
+        self.execution = execution
         self._outputs: Callable[..., list[Tensor]] = _outputs
         self._pushes: Callable[..., tuple[list[Tensor], Tensor]] = _pushes
         if execution == "compiled":
@@ -58,9 +57,6 @@ class Passes:
     def rehearse(self, batch: MicroBatch, stopped: int) -> None:
         """Compiles and selects kernels for micro-batches like this one. Leaves gradients to be zeroed."""
         with _timing_kernels(self.execution == "compiled"):
-            if self._device.type == "cuda":
-                architecture, count = self._network.architecture, len(batch.images)
-                build_kernels(architecture, _shape_of(batch.images), count, self._dtype, self._device, self._cpus)
             self._pass(stopped, batch.images, batch.truths)
 
     def capture(self, batch: MicroBatch, stopped: int, *, with_loss: bool = True) -> None:
@@ -89,8 +85,9 @@ class Passes:
         if truths is None:
             pushes = [value * 1e-6 for value in values]
         else:
+            _, height, width, channels = images.shape
             weight = self._scaler.scale(self._share)
-            pushes, shown = self._pushes(self._losses, values, truths, _shape_of(images), weight)
+            pushes, shown = self._pushes(self._losses, values, truths, Shape(channels, height, width), weight)
             self._loss.addcmul_(shown, self._share)
         live = [index for index, output in enumerate(outputs) if output.requires_grad]
         if not live:
@@ -101,11 +98,6 @@ class Passes:
         # One kernel for all, where `backward` would launch one for each parameter.
         sums: Any = [p.grad for p, gradient in zip(self._parameters, found, strict=True) if gradient is not None]
         torch._foreach_add_(sums, [gradient for gradient in found if gradient is not None])
-
-
-def _shape_of(images: Tensor) -> Shape:
-    _, height, width, channels = images.shape
-    return Shape(channels, height, width)
 
 
 def _inputs(batch: MicroBatch, with_loss: bool) -> list[Tensor]:

@@ -67,7 +67,7 @@ class Rig:
         self.stream = self._stack.enter_context(closing(stream))
         self._fallbacks += filter(None, group.gather(stream.pictures.problem))
         self.learner = Learner(project, spec, group)
-        if self._on_gpu:
+        if self._on_gpu and spec.execution != "eager":
             self._choose_painter()
         for execution in EXECUTIONS[EXECUTIONS.index(spec.execution) :: -1]:
             if execution == "graphed" and not self._on_gpu:
@@ -76,6 +76,9 @@ class Rig:
                 break
             self._fallbacks.append(f"execution: {execution} failed ({problem})")
         if self._on_gpu:
+            if execution == "eager":  # However it came to that, so that such trials compare.
+                self.stream.paint_on_host()
+                release_held()
             self._leave_room()
             self.meters.memory.restart(held_bytes())
 
@@ -99,12 +102,10 @@ class Rig:
             self.stream.paint_on_card()
             list(self.stream.load([Request(0, 1, self.project.architecture.input)]))
 
-        if self.spec.execution != "eager":
-            if not (problem := self._attempt(paint)):
-                return
+        if problem := self._attempt(paint):
             self._fallbacks.append(f"augmentation on the GPU failed ({problem})")
-        self.stream.paint_on_host()
-        release_held()
+            self.stream.paint_on_host()
+            release_held()
 
     def _prepare(self, execution: Execution, shapes: Sequence[Shape]) -> Generator[Alive, None, str | None]:
         """Returns why the ranks cannot run this way. What is left when all else has failed may not fail."""
