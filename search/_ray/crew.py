@@ -36,6 +36,7 @@ class Site:
     """None where every rank is on the driver's machine."""
     courier: Courier
     stall_timeout_s: float
+    rank_class: type = Rank
 
 
 class Stalled(Exception):
@@ -96,7 +97,7 @@ class Crew:
     def _start(self, group: PlacementGroup, patience_s: float) -> Iterator[Alive]:
         yield Alive()  # The wait for devices is over.
         site, bundle = self._site, self._bundle
-        actor: Any = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))(Rank)
+        actor: Any = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))(site.rank_class)
         project = ray.put(site.project)
         self._ranks = ranks = [
             actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(project)

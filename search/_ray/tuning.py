@@ -24,6 +24,7 @@ from search._plan import Plan
 from search._ray.courier import Courier
 from search._ray.crew import LEAST_START_UP_S, Site
 from search._ray.nodes import bundle_of, live_hardware
+from search._ray.rank import Rank
 from search._ray.trainable import Job, Leader
 from search._trial import Lost
 from trainers._contract import Alive
@@ -44,7 +45,7 @@ def run_trials(plan: Plan, conductor: Conductor, manifest: Manifest | None) -> N
     }
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     courier = Courier(ray.get_runtime_context().get_node_id())
-    site = Site(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout)
+    site = Site(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout, Rank)
     bridge = _Bridge(plan, conductor)
     # Tune's own folder is scratch: nothing is ever restored from it.
     with tempfile.TemporaryDirectory(prefix="yolosweep-", ignore_cleanup_errors=True) as scratch:
