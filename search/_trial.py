@@ -68,6 +68,11 @@ class Trial:
         return _layout(self.gpus, self.global_batch, self.subdivisions)
 
     @property
+    def is_timed(self) -> bool:
+        """It ended in a way that leaves a speed worth comparing."""
+        return self.status in ("finished", "pruned") and bool(self.images_per_s)
+
+    @property
     def code_path(self) -> tuple[str | None, str | None, float | None]:
         """Its execution, where it augmented, and about what share of its images needed no decoding."""
         cached = self.cached_share and round(self.cached_share, 1)

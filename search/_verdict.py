@@ -81,8 +81,7 @@ def caveats(plan: Plan, trials: Sequence[Trial], cut_short: str | None) -> list[
 
 def _timed_apart(trials: Sequence[Trial]) -> list[str]:
     ranked = {trial.id for trial in on_one_path(trials)}
-    timed = (trial.id for trial in trials if trial.status in ("finished", "pruned") and trial.images_per_s)
-    return [name for name in timed if name not in ranked]
+    return [trial.id for trial in trials if trial.is_timed and trial.id not in ranked]
 
 
 def _measure(plan: Plan) -> str:

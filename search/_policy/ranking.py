@@ -49,7 +49,7 @@ class Ranking:
 
 def on_one_path(trials: Sequence[Trial]) -> list[Trial]:
     """The timed trials that ran the same code as the first of them, which is the baseline unless that failed."""
-    timed = [trial for trial in trials if trial.status in ("finished", "pruned") and trial.images_per_s]
+    timed = [trial for trial in trials if trial.is_timed]
     path = timed[0].code_path if timed else None
     return [trial for trial in timed if trial.code_path == path]
 
