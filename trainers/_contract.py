@@ -70,6 +70,8 @@ class TrialSpec:
     """The usual longest silence between reports. Start-up, an evaluation or one update may take longer."""
     snapshots: bool = False
     """Whether each evaluation reports the weights that it scored."""
+    gradient_noise: bool = False
+    """Whether each evaluation but the last measures it."""
 
 
 @dataclass(frozen=True)
@@ -156,12 +158,23 @@ class Score:
 
 
 @dataclass(frozen=True)
+class GradientNoise:
+    """Two unbiased estimates. Average each over several measurements before dividing them."""
+
+    variance: float
+    """Of one image's gradient, summed over the parameters."""
+    signal: float
+    """The squared length of the true gradient. Noise can make it negative."""
+
+
+@dataclass(frozen=True)
 class Evaluated:
     images_seen: int
     score: Score
     eval_s: float
     weights: bytes = field(default=b"", repr=False)
     """A `.weights` file, on the first rank and if the spec asks for `snapshots`."""
+    gradient_noise: GradientNoise | None = None
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,13 @@ class Learner:
         self._seed(batch)
         self.passes.observe(batch, self._stopped_at(self.images_seen))
 
+    def gradient_of(self, batch: MicroBatch) -> Tensor:
+        """Of this micro-batch's per-image mean loss, as one vector. Nothing is learned."""
+        self._gradients.zero_()
+        self._seed(batch)
+        self.passes.run(batch, self._stopped_at(self.images_seen))
+        return self._gradients[:-1] * (self._spec.layout.global_batch / len(batch.images) / self._scaler.get_scale())
+
     def update(self, batches: Iterable[MicroBatch]) -> None:
         """Takes this rank's share of one update from `batches`. Does not wait for the device."""
         spec = self._spec

@@ -16,7 +16,7 @@ from trainers._meters.processor import processor_name
 from trainers._meters.speed import SpeedMeter, Totals
 
 # Change it with the trainer's speed or its updates: a sweep never ranks trials of two revisions together.
-_REVISION = "native 2"
+_REVISION = "native 3"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Meters:
 
     def progress(self, learner: Learner, updates: int, loss: float, *, last: bool) -> Progress:
         monitor, samples = self.monitor, self.monitor.drain(last=last)
-        ranks = self._group.gather(_Reading(self.speed.totals, self._peak_mib(), monitor.energy_j(), samples))
+        energy_j = monitor.energy_j() if last else monitor.latest_energy_j
+        ranks = self._group.gather(_Reading(self.speed.totals, self._peak_mib(), energy_j, samples))
         totals = [rank.totals for rank in ranks]
         shares = [share for each in totals if (share := each.sync_share) is not None]
         return Progress(

@@ -10,6 +10,7 @@ from trainers._data.sizes import input_shape, input_shapes
 from trainers._data.stream import Request, requests_of
 from trainers._loop.ceiling import network_only_images_per_s
 from trainers._loop.checkpoint import pack, unpack
+from trainers._loop.noise import gradient_noise
 from trainers._loop.pacing import plan_pause
 from trainers._loop.ranks import Group
 from trainers._loop.rig import Rig, naming_a_full_device
@@ -63,6 +64,7 @@ class _Trial:
         start_up = min(self._done + _START_UP_UPDATES, last - 1)
         for stop in sorted(stop for stop in {start_up, *evaluations, last} if stop > self._done):
             problem = yield from self._stretch(stop, steady=self._done >= start_up)
+            meters.speed.settle()
             evaluated = None
             if not problem and (stop in evaluations or stop == last):
                 evaluated = self._evaluate()
@@ -112,6 +114,7 @@ class _Trial:
         mine = plan_pause(self._update_s, self._unsaved_s, spec.checkpoint_s, spec.pulse_s)
         save, self._updates_to_pause = self._group.gather(mine)[0]
         if save:
+            self._meters.speed.settle()
             meters, (tensors, values) = self._meters.state(), learner.state()
             values = {"learner": values, "meters": meters, "code_path": self._code_path}
             content = b"" if self._group.rank else pack(tensors, values)
@@ -134,12 +137,15 @@ class _Trial:
 
     def _evaluate(self) -> Evaluated | None:
         """None if the batch-norm statistics are not finite."""
-        learner, began = self._learner, time.perf_counter()
-        if not calibrate(learner, self._stream, self._spec, self._group):
+        learner, spec, noise = self._learner, self._spec, None
+        if spec.gradient_noise and self._done != self._updates:
+            noise = gradient_noise(learner, self._stream, spec, self._group)
+        began = time.perf_counter()
+        if not calibrate(learner, self._stream, spec, self._group):
             return None
-        score = validate(learner, self._project, self._spec, self._group)
+        score = validate(learner, self._project, spec, self._group)
         seconds = max(self._group.gather(time.perf_counter() - began))
-        return Evaluated(learner.images_seen, score, seconds, self._weights() if self._spec.snapshots else b"")
+        return Evaluated(learner.images_seen, score, seconds, self._weights() if spec.snapshots else b"", noise)
 
     def _weights(self) -> bytes:
         learner = self._learner

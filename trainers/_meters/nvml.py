@@ -63,6 +63,8 @@ class GpuMonitor:
         self.images_seen = 0
         """Kept up by the training loop, to place samples on the images axis."""
         self.driver_version: str | None = None
+        self.latest_energy_j: float | None = None
+        """What `energy_j` last gave. Asking the card takes as long as several fast updates."""
         self._rank = rank
         self._handle = None
         if uuid in installed_gpus():
@@ -86,7 +88,8 @@ class GpuMonitor:
     def energy_j(self) -> float | None:
         """Since the monitor was made. Cards before Volta have no counter."""
         now = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption, 1000)
-        return None if now is None or self._first_energy_j is None else now - self._first_energy_j
+        self.latest_energy_j = None if now is None or self._first_energy_j is None else now - self._first_energy_j
+        return self.latest_energy_j
 
     def add_energy(self, joules: float) -> None:
         """What the trial used before its checkpoint."""

@@ -20,6 +20,8 @@ class Totals:
     wait_s: float = 0.0
     sync_s: float = 0.0
     energy_j: float = 0.0
+    metered_s: float = 0.0
+    """The time that `energy_j` covers."""
 
     @property
     def images_per_s(self) -> float | None:
@@ -35,7 +37,7 @@ class Totals:
 
     @property
     def power_w(self) -> float | None:
-        return self._per_second(self.energy_j) or None
+        return self.energy_j / self.metered_s if self.energy_j and self.metered_s else None
 
     def _per_second(self, amount: float) -> float | None:
         return amount / self.seconds if self.seconds else None
@@ -54,6 +56,14 @@ class SpeedMeter:
 
     def resume(self) -> None:
         self._since_j, self._since_s = self._energy_j(), self._clock()
+        self._unmetered_s = 0.0
+
+    def settle(self) -> None:
+        """Adds the energy of the steady windows since `resume`. The counter is too slow to read within them."""
+        if self._unmetered_s and self._since_j is not None and (now_j := self._energy_j()) is not None:
+            self.totals.energy_j += now_j - self._since_j
+            self.totals.metered_s += self._unmetered_s
+        self._unmetered_s = 0.0
 
     def waiting_for(self, batches: Iterator[T]) -> Iterator[T]:
         """Passes the batches on, and counts the time for which each keeps the device from training as data wait."""
@@ -66,7 +76,7 @@ class SpeedMeter:
 
     def mark(self, images: int, steady: bool, sync_s: float = 0.0) -> float:
         """Closes a window in which all ranks together trained on `images`, opens the next, and gives its length."""
-        totals, now_j, now_s = self.totals, self._energy_j(), self._clock()
+        totals, now_s = self.totals, self._clock()
         seconds, wait_s = now_s - self._since_s, self._waits.take_s()
         totals.train_s += seconds
         if steady:
@@ -74,7 +84,6 @@ class SpeedMeter:
             totals.seconds += seconds
             totals.wait_s += wait_s
             totals.sync_s += sync_s
-            if now_j is not None and self._since_j is not None:
-                totals.energy_j += now_j - self._since_j
-        self._since_j, self._since_s = now_j, now_s
+            self._unmetered_s += seconds
+        self._since_s = now_s
         return seconds
