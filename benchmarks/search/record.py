@@ -28,7 +28,7 @@ from trainers._loop.trial import train
 from trainers._project import read_project
 
 NETWORKS = Path(__file__).parent / "networks"
-BATCHES = (32, 64, 128, 256, 512)
+BATCHES = (32, 64, 128, 256)
 LR_FACTORS = (0.125, 0.25, 0.5, 1, 2)
 SEEDS = range(6)
 _TIMED_UPDATES = 150
@@ -44,10 +44,14 @@ class Run(NamedTuple):
     length_factor: float = 1
 
 
-def wanted_runs() -> Iterator[Run]:
+def wanted_runs(network: str) -> Iterator[Run]:
     """The most needed first, since a sitting may end early."""
-    for seeds in (SEEDS[:4], SEEDS[4:]):
-        yield from (Run(batch, factor, seed) for seed, batch, factor in product(seeds, BATCHES, LR_FACTORS))
+    yield from (Run(batch, factor, seed) for seed, batch, factor in product(SEEDS[:4], BATCHES, LR_FACTORS))
+    for seed in SEEDS[:4] if network == "plain" else ():  # For the ablations.
+        yield from (Run(128, factor, seed, warmup_factor=2) for factor in LR_FACTORS[:4])
+        yield from (Run(128, factor, seed, length_factor=1.5) for factor in LR_FACTORS[:3])
+        yield Run(64, 0.25, seed, subdivisions=8)
+    yield from (Run(batch, factor, seed) for seed, batch, factor in product(SEEDS[4:], BATCHES, LR_FACTORS))
 
 
 @cache
@@ -119,13 +123,13 @@ def main() -> None:
         known = [json.loads(line) for line in out]
         if arguments.what == "timings":
             timed = {(row["global_batch"], row["subdivisions"]) for row in known}
-            for batch, subdivisions in product((2**power for power in range(2, 10)), (1, 2)):
+            for batch, subdivisions in product((2**power for power in range(2, 9)), (1, 2)):
                 if (batch, subdivisions) not in timed:
                     row = timing(arguments.network, arguments.data, Layout(1, batch, subdivisions))
                     print(json.dumps(row), file=out)
             return
         done = {Run(*(row[key] for key in Run._fields)) for row in known}
-        jobs = [(arguments.network, arguments.data, run) for run in wanted_runs() if run not in done]
+        jobs = [(arguments.network, arguments.data, run) for run in wanted_runs(arguments.network) if run not in done]
         with multiprocessing.get_context("spawn").Pool(arguments.processes) as pool:
             for row in pool.imap_unordered(curve, jobs):
                 print(json.dumps(row), file=out)
