@@ -23,8 +23,6 @@ from search._trial import Lost, Status, Trial
 from trainers._contract import Checkpoint, Diverged, Evaluated, Finished, Progress, Report, Started, TrialSpec
 
 _CLOCK_S = 10
-# Even free devices take a moment to get their processes.
-_SHORTEST_WAIT_S = 60
 
 
 @dataclass
@@ -45,6 +43,7 @@ class Conductor:
         results: Results,
         notify: Callable[[Trial], None],
         backup: Backup | None = None,
+        queue: type[TrialQueue] = TrialQueue,
     ) -> None:
         """`notify` hears of a trial when it starts, goes on, is evaluated and ends."""
         self._plan, self._record, self._results, self._notify, self._backup = plan, record, results, notify, backup
@@ -55,12 +54,16 @@ class Conductor:
         self._conditions = next((trial.environment for trial in record.trials if trial.environment), None)
         mark_interrupted(record)
         self._checkpoints.drop_settled(record.trials)
-        self._queue = TrialQueue(plan, record)
+        self._queue = queue(plan, record)
 
     @property
     def exhausted(self) -> bool:
         """No further trial will start, not even again."""
         return not self._running and self._queue.empty
+
+    @property
+    def elapsed_s(self) -> float:
+        return self._queue.elapsed_s
 
     def start_next(self) -> Trial | None:
         trial = self._queue.take([self._record.trial(trial_id) for trial_id in self._running])
@@ -106,7 +109,7 @@ class Conductor:
                     self._backup.save_soon(trial_id)
             case Finished():
                 self._results.keep_weights(trial_id, report.weights)
-                self._end(trial_id, "finished", None, network_only_images_per_s=report.network_only_images_per_s)
+                self._end(trial_id, "finished", None, **_last_changes(report))
             case Diverged():
                 self._end(trial_id, "diverged", report.reason)
             case Lost():
@@ -115,7 +118,7 @@ class Conductor:
 
     def see_capacity(self, ranks: int) -> None:
         """Nodes that join are used. Those that leave are waited for, which is also what asks an autoscaler for them."""
-        self._queue.capacity = max(self._plan.capacity, ranks)
+        self._queue.resize(max(self._plan.capacity, ranks))
 
     def tick(self) -> None:
         """Call often. Raises if the sweep cannot go on."""
@@ -124,7 +127,7 @@ class Conductor:
         self._results.follow(changed=False)
         if self._queue.elapsed_s - self._record.facts.get("elapsed_s", 0) > _CLOCK_S:
             self._record.set_facts(elapsed_s=self._queue.elapsed_s)
-        now, limit = time.monotonic(), max(self._plan.sweep.recovery.wait_for_devices, _SHORTEST_WAIT_S)
+        now, limit = time.monotonic(), self._plan.sweep.recovery.patience_for_devices_s
         waiting = {name: each for name, each in self._running.items() if each.waiting_since is not None}
         for trial_id, attempt in waiting.items():
             if len(waiting) < len(self._running):  # Our own trials may be what it waits for.
@@ -184,7 +187,8 @@ class Conductor:
     def _judge(self, trial_id: str, images_seen: int) -> None:
         trial, plan = self._record.trial(trial_id), self._plan
         self._notify(trial)
-        reached = [rung for rung in rungs(plan.schedule) if 0 <= images_seen - rung < trial.global_batch]
+        schedule = plan.schedule.warmed(trial.warmup_factor)
+        reached = [rung for rung in rungs(schedule) if 0 <= images_seen - rung < trial.global_batch]
         drop = plan.sweep.goal.max_map_drop
         if reached and (reason := reason_to_prune(trial, self._record.trials, reached[-1], drop)):
             self._end(trial_id, "pruned", reason)
@@ -233,9 +237,17 @@ def _changes(trial: Trial, report: Progress | Evaluated) -> dict[str, Any]:
         return {key: getattr(report, key) for key in (*_curves.MEASURES, "sync_share_by_rank")}
     if any(earlier["images_seen"] == report.images_seen for earlier in trial.evaluations):
         return {}  # It has gone back to a checkpoint, and the curves keep their first points too.
+    evaluations = [*trial.evaluations, _curves.evaluation_values(report)]
+    variance, signal = (sum(each.get(f"gradient_{key}", 0) for each in evaluations) for key in ("variance", "signal"))
     return {
         "map50": report.score.map50,
         "map50_95": report.score.map50_95,
         "ap_per_class": [ap and list(ap) for ap in report.score.per_class],
-        "evaluations": [*trial.evaluations, _curves.evaluation_values(report)],
+        "evaluations": evaluations,
+        "noise_scale": variance / signal if signal > 0 else None,
     }
+
+
+def _last_changes(report: Finished) -> dict[str, Any]:
+    test = {"test_map50": report.test.map50, "test_map50_95": report.test.map50_95} if report.test else {}
+    return {"network_only_images_per_s": report.network_only_images_per_s} | test

@@ -27,12 +27,13 @@ def points(trial_id: str, report: Progress | Evaluated) -> Iterator[Point]:
 
 
 def evaluation_values(report: Evaluated) -> dict[str, float]:
+    noise = report.gradient_noise
     return {
         "images_seen": report.images_seen,
         "map50": report.score.map50,
         "map50_95": report.score.map50_95,
         "eval_s": report.eval_s,
-    }
+    } | ({"gradient_variance": noise.variance, "gradient_signal": noise.signal} if noise else {})
 
 
 def _gpu_points(trial_id: str, sample: GpuSample) -> Iterator[Point]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,14 @@ from search._interrupts import raise_on_signals
 from search._mlflow.location import Store, command_line, ui_command
 from search._mlflow.mirror import Mirror, open_experiment
 from search._opening import Origin, opened
-from search._plan import Plan
+from search._plan import Plan, fitted_images, make_plan
+from search._provenance import describe_plan
 from search._record import Record
 from search._report import write_report
 from search._report.samples import write_samples
 from search._results import Results
 from search._storage.backup import Backup
+from search._survey import survey
 from trainers._data.staging import Manifest
 from trainers._errors import InputError, bad_input
 
@@ -72,19 +75,23 @@ class Run:
     _NOUN = "sweep"
 
     def __init__(self, plan: Plan, record: Record, folder: Path, store: Store, backup: Backup | None) -> None:
-        self._plan, self._record, self._folder, self._backup = plan, record, folder, backup
-        self._results = Results(plan, record, folder)
+        self._record, self._folder, self._backup = record, folder, backup
         self._mirror = Mirror(store, record, terminal.warn)
+        self._adopt(plan)
+
+    def _adopt(self, plan: Plan) -> None:
+        record = self._record
+        self._plan, self._results = plan, Results(plan, record, self._folder)
         self._display = terminal.ProgressDisplay(plan, record)
-        self._conductor = Conductor(plan, record, self._results, self._display.notify, backup)
+        self._conductor = Conductor(plan, record, self._results, self._display.notify, self._backup)
 
     def go(self, staged: Manifest | None, ray: AbstractContextManager[object]) -> None:
-        results, backup = self._results, self._backup
+        backup = self._backup
         with backup.following() if backup else nullcontext():
             try:
                 self._train(staged, ray)
                 self._conductor.check_outcome()
-                results.conclude()
+                (results := self._results).conclude()
                 tracked = self._mirror.conclude(results.predictions(), results.model(), _PATIENCE_S)
                 results.write()  # Now with every run id.
                 files = [*results.files(), *self._report()]
@@ -104,16 +111,40 @@ class Run:
     def _train(self, staged: Manifest | None, ray: AbstractContextManager[object]) -> None:
         with ExitStack() as stack:
             self._greet()
-            if self._conductor.exhausted:
+            if self._conductor.exhausted and not self._is_unsurveyed():
                 return
             stack.enter_context(reserve(self._folder))
             self._results.reopen()
-            for context in (self._mirror.following(), self._display.shown(), ray):
+            for context in (self._mirror.following(), ray):
                 stack.enter_context(context)
             raise_on_signals()
+            if self._is_unsurveyed():
+                self._survey(staged)
+            stack.enter_context(self._display.shown())
             from search._ray.tuning import run_trials  # Only now: `ray` sets variables that imports read.
 
             run_trials(self._plan, self._conductor, staged)
+
+    def _is_unsurveyed(self) -> bool:
+        """A single layout needs no profile, unless its speed decides how long a trial may be."""
+        plan = self._plan
+        return plan.is_provisional or (len(plan.layouts) > 1 and plan.next_to_profile(plan.models) is not None)
+
+    def _survey(self, staged: Manifest | None) -> None:
+        from search._ray.profiling import Profiler
+
+        plan, record, conductor = self._plan, self._record, self._conductor
+        with closing(Profiler(plan, staged)) as profiler:
+            for models in survey(plan, profiler, terminal.say):
+                record.set_facts(profiles=list(map(vars, models.profiles)), elapsed_s=conductor.elapsed_s)
+                plan = replace(plan, models=models)
+                conductor.tick()
+        if plan.is_provisional:
+            record.set_facts(fitted_images=fitted_images(plan, conductor.elapsed_s))
+            plan = make_plan(plan.inputs, plan.hardware, record.facts)
+            terminal.say(f"To keep budget.time, a trial has {plan.schedule.images:,} images")
+        record.set_facts(**describe_plan(plan), elapsed_s=conductor.elapsed_s)
+        self._adopt(plan)
 
     def _greet(self) -> None:
         if trials := self._record.trials:
@@ -148,6 +179,7 @@ class Run:
         ranking = results.ranking()
         terminal.show_findings(diagnose(record))
         terminal.say(f"\n{terminal.result_table(self._plan, record.trials, ranking)}\n\n{record.facts['reason']}")
+        terminal.say(record.facts["cost"])
         if handover := results.handover():
             terminal.say("\n".join(results.caveats()))
             terminal.say(f"\nRecommended: train the winner on the recipe's {self._plan.workload.images:,} images with")

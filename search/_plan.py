@@ -1,6 +1,6 @@
 """Settles what a sweep may try, from its input and the hardware."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +8,12 @@ from search._hardware import Hardware, count_ranks
 from search._inputs import Inputs
 from search._policy import space as spaces
 from search._policy.execution import choose_execution
+from search._policy.models import Models, Profile
+from search._policy.pacing import USUAL_SEARCH_TRIALS, Pace, Programme
 from search._policy.pruning import rungs
 from search._policy.ranking import Workload
 from search._policy.space import Candidate, Space
+from search._policy.survey import cost_by, next_to_profile, shortlist
 from search._scaling import Baseline, scaled_for
 from search._sweep_file import Sweep
 from search._trial import Role, Trial
@@ -22,6 +25,8 @@ from trainers._errors import located
 _MOST_DEFAULT_CPU_RANKS = 4
 _LARGEST_USUAL_DROP = 0.2
 _LONGEST_PULSE_S = 30
+# Of the baseline. budget.time shortens no trial to less.
+_FEWEST_FITTED_UPDATES = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +42,9 @@ class Plan:
     workload: Workload
     execution: Execution
     warnings: tuple[str, ...]
+    models: Models
+    is_provisional: bool
+    """`budget.time` will set the length of a trial, once the layouts are profiled."""
 
     @property
     def sweep(self) -> Sweep:
@@ -52,14 +60,45 @@ class Plan:
         """Those that are searched, and the controls'."""
         return {*self.space.layouts, *(candidate.layout for _, candidate in self.controls)}
 
-    def spec(self, trial: Trial) -> TrialSpec:
-        return self.spec_for(trial.layout, trial.learning_rate, trial.seed)
+    @property
+    def fresh_seeds(self) -> range:
+        return range(self.sweep.seed + 1, self.sweep.seed + 1 + self.sweep.budget.confirm_seeds)
 
-    def spec_for(self, layout: Layout, learning_rate: float, seed: int) -> TrialSpec:
+    def next_to_profile(self, models: Models) -> Layout | None:
+        layouts = [layout for layout in self._contenders if layout.gpus <= self.capacity]
+        return next_to_profile(models, layouts, self.baseline.layout, cost_by(models, self.workload, self.sweep.goal))
+
+    def ladder(self, trials: Sequence[Trial] = ()) -> list[Layout]:
+        """The layouts that could win, the cheapest first."""
+        # Running out of memory at a size that another trial got through was a neighbour's doing.
+        fitted = max((trial.layout.micro_batch for trial in trials if trial.status == "finished"), default=0)
+        full = {size for trial in trials if trial.status == "oom" and (size := trial.layout.micro_batch) > fitted}
+        layouts = [x for x in self._contenders if self.models.fits(x) and not any(x.micro_batch >= n for n in full)]
+        # A profile evaluates untrained weights, whose many boxes take longer.
+        eval_s = Pace(self.models, trials).eval_s if any(trial.evaluations for trial in trials) else 0
+        cost = cost_by(self.models, self.workload, self.sweep.goal, eval_s)
+        return shortlist(layouts, self.baseline.layout, cost, every_batch=self.sweep.goal.optimize == "map")
+
+    def programme(self, trials: Sequence[Trial] = ()) -> Programme:
+        budget, controls, ladder = self.sweep.budget, [each.layout for _, each in self.controls], self.ladder(trials)
+        rivals = [layout for layout in ladder if layout != controls[0]] or controls[1:] or ladder
+        count = budget.trials - len(controls)
+        count = count if budget.is_thorough else min(count, USUAL_SEARCH_TRIALS)
+        return Programme(controls, rivals, count, budget.confirm_seeds)
+
+    @property
+    def _contenders(self) -> set[Layout]:
+        return {*self.space.layouts, self.baseline.layout}
+
+    def spec(self, trial: Trial) -> TrialSpec:
+        spec = self.spec_for(trial.layout, trial.learning_rate, trial.seed, trial.warmup_factor)
+        return replace(spec, gradient_noise=trial.role == "baseline", score_test=trial.role == "confirm")
+
+    def spec_for(self, layout: Layout, learning_rate: float, seed: int, warmup_factor: float = 1) -> TrialSpec:
         return TrialSpec(
             layout=layout,
             learning_rate=learning_rate,
-            schedule=self.schedule.snapped(layout.global_batch),
+            schedule=self.schedule.warmed(warmup_factor).snapped(layout.global_batch),
             evaluate_at=(*rungs(self.schedule), self.schedule.images * 3 // 4),
             seed=seed,
             precision=self.sweep.precision,
@@ -84,7 +123,8 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         warnings.append(located(file.path, file.line(*keys), text))
 
     whole = project.recipe.schedule
-    schedule = whole.resized(sweep.budget.images or whole.images)
+    fitted = earlier.get("fitted_images") if earlier else None
+    schedule = whole.resized(sweep.budget.images or fitted or whole.images)
     baseline = Baseline.of(project.recipe, sweep.recipe.gpus, sweep.recipe.fork)
     gpus, oversized = _gpu_counts(inputs, hardware, baseline.layout)
     if oversized:
@@ -100,8 +140,8 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
     if (scaled := scaled_for(inputs.cfg)) and scaled != (sweep.recipe.gpus, sweep.recipe.fork):
         text = f"the cfg's first line says that it was scaled for {{gpus: {scaled[0]}, fork: {scaled[1]}}}"
         warn(["recipe"], f"{text}. If that is how it is run, give those as recipe")
-    if sweep.budget.confirm_seeds:
-        warn(["budget", "confirm_seeds"], "confirm_seeds is not applied: this version reruns no trial")
+    if sweep.budget.confirm_seeds == 1:
+        warn(["budget", "confirm_seeds"], "one seed gives no interval, so no gain can be confirmed. Use 3 or more")
 
     if sweep.execution not in ("auto", "eager") and hardware.device == "cpu":
         warn(["execution"], f"execution: {sweep.execution} is for GPUs; CPU ranks run eagerly")
@@ -124,20 +164,32 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
     if largest > schedule.images:
         cause = f"a trial of {schedule.images:,} images is less than one update of batch {largest:,}"
         raise file.error(["budget", "images"], cause, "Raise budget.images, or search smaller batches")
+    batches = [layout.global_batch for layout in layouts]
+    rates = spaces.covering_the_rules(sweep.search.lr_factor, baseline.layout.global_batch, batches)
     return Plan(
         inputs=inputs,
         hardware=hardware,
         cpus_per_gpu=sweep.cpus_per_gpu or hardware.even_share(max(*gpus, baseline.layout.gpus)),
         baseline=baseline,
         controls=tuple(controls),
-        space=Space(layouts, sweep.search.lr_factor),
+        space=Space(layouts, rates, baseline.layout.global_batch, spaces.longest_warmup([schedule, whole])),
         schedule=schedule,
         workload=Workload.of(whole.images, whole.warmup, project.recipe.batch, len(project.dataset.train)),
         execution=execution_of(
             inputs, hardware, earlier, {*layouts, baseline.layout}, sweep.budget.trials, schedule.images
         ),
         warnings=tuple(warnings),
+        models=Models([Profile(**each) for each in (earlier or {}).get("profiles", [])]),
+        is_provisional=sweep.budget.time is not None and not (sweep.budget.images or fitted),
     )
+
+
+def fitted_images(plan: Plan, spent_s: float) -> int:
+    """The length of a trial at which the sweep ends within `budget.time`, of which `spent_s` are gone."""
+    whole, batch = plan.workload.images, plan.baseline.layout.global_batch
+    fewest = min(whole, max(_FEWEST_FITTED_UPDATES * batch, *(layout.global_batch for layout in plan.layouts)))
+    images = plan.programme().images_within((plan.sweep.budget.time or 0) - spent_s, Pace(plan.models), fewest, whole)
+    return whole if images == whole else max(fewest, images // batch * batch)
 
 
 def execution_of(

@@ -22,23 +22,31 @@ def describe(plan: Plan, manifest: Manifest) -> dict[str, Any]:
     }
     if weights := inputs.project.weights:
         fingerprints["weights_sha256"] = hashlib.sha256(weights.to_bytes()).hexdigest()
-    sweep = plan.sweep.model_dump(mode="json", exclude={"tracking_uri"})
-    sweep["cpus_per_gpu"], sweep["budget"]["images"] = plan.cpus_per_gpu, plan.schedule.images
-    sweep["execution"] = plan.execution
-    for key in ("gpus", "global_batch", "subdivisions"):
-        sweep["search"][key] = sorted({getattr(layout, key) for layout in plan.space.layouts})
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
-    splits = {"train": dataset.train, "val": dataset.val}
-    return {
-        "sweep": sweep,
-        "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
-        "hardware": {"device": plan.hardware.device, "model": plan.hardware.model, "ranks": plan.capacity},
-        "workload": vars(plan.workload),
+    splits = {"train": dataset.train, "val": dataset.val} | ({"test": dataset.test} if dataset.test else {})
+    return describe_plan(plan) | {
         "cfg": inputs.cfg.text,
         "classes": list(dataset.classes),
         "dataset": {name: {"images": len(split), "boxes": len(split.boxes)} for name, split in splits.items()},
         "fingerprints": fingerprints,
         "versions": {name: library.version for name, library in installed.items() if library},
+    }
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    sweep = plan.sweep.model_dump(mode="json", exclude={"tracking_uri"})
+    sweep["cpus_per_gpu"], sweep["budget"]["images"] = plan.cpus_per_gpu, plan.schedule.images
+    sweep["execution"] = plan.execution
+    for key in ("gpus", "global_batch", "subdivisions"):
+        sweep["search"][key] = sorted({getattr(layout, key) for layout in plan.space.layouts})
+    sweep["search"]["lr_factor"] = plan.space.lr_factor.model_dump()
+    return {
+        "sweep": sweep,
+        "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
+        "hardware": {"device": plan.hardware.device, "model": plan.hardware.model, "ranks": plan.capacity},
+        "provisional": plan.is_provisional,
+        "thorough": plan.sweep.budget.is_thorough,
+        "workload": vars(plan.workload),
     }
 
 

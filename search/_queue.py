@@ -1,12 +1,15 @@
 """Decides whose turn it is, within the sweep's budgets and the free devices."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from search._plan import Plan
-from search._policy.proposals import propose
+from search._policy.pacing import CLOSING_S, Pace
+from search._policy.proof import Proof
 from search._policy.ranking import rank
-from search._policy.space import Candidate, Space
+from search._policy.space import Candidate
+from search._policy.walk import Walk
 from search._record import Record
 from search._trial import UNSETTLED, Role, Status, Trial
 
@@ -14,27 +17,23 @@ _FAILURES_TO_GIVE_UP = 3
 
 
 class TrialQueue:
-    """Trials that an earlier run left unsettled come first."""
+    """First what an earlier run left unsettled, then the controls, the search and the reruns."""
 
     def __init__(self, plan: Plan, record: Record) -> None:
         self._plan, self._record = plan, record
         self._began = time.monotonic() - record.facts.get("elapsed_s", 0)
-        self._search_budget = plan.sweep.budget.trials - len(plan.controls)
-        self._waiting: tuple[Role, Candidate] | None = None
         self._failures_in_a_row = 0
-        self.capacity = plan.capacity
+        self._capacity = plan.capacity
+        self._stuck = False
+        """Nothing can start until a trial ends or devices join."""
         self.cut_short: str | None = None
-        """Why fewer trials ran than the budget allows."""
+        """Why the search ended before it had spent its trials or settled the question."""
 
-        trials = record.trials
         # One that never began is given up if the budget has since been lowered to below it.
-        wanted = (trial for trial in trials if trial.environment or int(trial.id[1:]) < plan.sweep.budget.trials)
+        budget = plan.sweep.budget
+        wanted = [t for t in record.trials if t.role != "confirm" or t.seed in plan.fresh_seeds]
+        wanted = [t for t in wanted if t.environment or t.role == "confirm" or int(t.id[1:]) < budget.trials]
         self._again = [trial.id for trial in wanted if trial.status in UNSETTLED]
-        self._roles = {trial.role for trial in trials}
-        searched = [int(trial.id[1:]) for trial in trials if trial.role == "search"]
-        self._searched = len(searched)
-        self._next_number = max(searched, default=len(plan.controls) - 1) + 1
-        self._closed = False
 
     @property
     def elapsed_s(self) -> float:
@@ -43,95 +42,99 @@ class TrialQueue:
 
     @property
     def empty(self) -> bool:
-        if self._fitting_again():
-            return False
-        if not (self._waiting or self._closed):
-            self._waiting = self._choose()
-            self._closed = self._waiting is None
-        return self._closed
+        """Ask while nothing runs."""
+        return not (self._fitting_again() or self._choose([]))
 
     def take(self, running: list[Trial]) -> Trial | None:
-        """The next trial in turn, once its devices are free. Until then, smaller ones that fill the gap."""
-        free = self.capacity - sum(trial.gpus for trial in running)
-        if free <= 0 or len(running) == self._plan.sweep.max_concurrent or self.empty:
+        """The next trial in turn, once its devices are free. A rerun has the machine to itself."""
+        alone = any(trial.role == "confirm" for trial in running)
+        if self._stuck or alone or self._free(running) <= 0 or len(running) == self._plan.sweep.max_concurrent:
             return None
         if again := self._fitting_again():
-            trial = next((trial for trial in again if trial.gpus <= free), None)
-            if trial:
+            fitting = (t for t in again if t.gpus <= self._free(running) and not (running and t.role == "confirm"))
+            if trial := next(fitting, None):
                 self._again.remove(trial.id)
             return trial and replace(trial, status="running", reason=None, ended_at=None, restarts=trial.restarts + 1)
-        assert self._waiting
-        role, candidate = self._waiting
-        if candidate.layout.gpus <= free:
-            self._waiting = None
-            return self._trial(role, candidate)
-        filler = self._fill(running, free)
-        return self._trial("search", filler) if filler else None
+        trial = self._choose(running)
+        self._stuck = trial is None and bool(running)
+        return trial
 
     def retry(self, trial_id: str) -> None:
         self._again.append(trial_id)
+        self._stuck = False
 
     def note_end(self, status: Status) -> None:
         self._failures_in_a_row = self._failures_in_a_row + 1 if status == "failed" else 0
-        if status in ("oom", "diverged", "failed") or self._out_of_time():
-            self._waiting = None  # It may be ruled out now.
+        self._stuck = False
+
+    def resize(self, capacity: int) -> None:
+        self._stuck &= capacity == self._capacity
+        self._capacity = capacity
+
+    def _free(self, running: list[Trial]) -> int:
+        return self._capacity - sum(trial.gpus for trial in running)
 
     def _fitting_again(self) -> list[Trial]:
-        return [trial for trial in map(self._record.trial, self._again) if trial.gpus <= self.capacity]
+        return [trial for trial in map(self._record.trial, self._again) if trial.gpus <= self._capacity]
 
-    def _choose(self) -> tuple[Role, Candidate] | None:
-        plan = self._plan
-        for role, candidate in plan.controls:
-            if role not in self._roles and candidate.layout.gpus <= self.capacity:
-                return role, candidate
-        if self._searched >= self._search_budget:
-            return None
-        if self._out_of_time():
-            self.cut_short = "budget.time was used up"
-        elif self._failures_in_a_row >= _FAILURES_TO_GIVE_UP:
+    def _choose(self, running: list[Trial]) -> Trial | None:
+        """While the one in turn waits for devices, others may use the idle ones if they should end first."""
+        pace, images, free = (
+            Pace(self._plan.models, self._record.trials),
+            self._plan.schedule.images,
+            self._free(running),
+        )
+        longest = max((pace.trial_s(trial.layout, images - trial.images_seen) for trial in running), default=0)
+        waiting = False
+        for role, candidate in self._in_turn(pace):
+            if candidate.layout.gpus <= free and not (waiting and pace.trial_s(candidate.layout, images) > longest):
+                return self._trial(role, candidate)
+            waiting = True
+        return None if running else self._rerun(pace)
+
+    def _in_turn(self, pace: Pace) -> Iterator[tuple[Role, Candidate]]:
+        plan, budget = self._plan, self._plan.sweep.budget
+        trials = [trial for trial in self._record.trials if trial.role != "confirm"]
+        roles = {trial.role for trial in trials}
+        yield from (each for each in plan.controls if each[0] not in roles and each[1].layout.gpus <= self._capacity)
+        self.cut_short = None
+        if sum(trial.role == "search" for trial in trials) >= budget.trials - len(plan.controls):
+            return
+        if self._failures_in_a_row >= _FAILURES_TO_GIVE_UP:
             self.cut_short = f"{self._failures_in_a_row} trials in a row crashed"
-        elif proposed := self._propose(plan.space):
-            return "search", proposed
-        else:
+            return
+        if budget.is_thorough:
             self.cut_short = "the outcomes so far left nothing to try"
-        return None
+        images, ranking = plan.schedule.images, rank(trials, plan.workload, plan.sweep.goal)
+        walk = Walk(plan.space, plan.ladder(trials), trials, ranking, plan.sweep.goal, plan.sweep.seed)
+        kept_s = plan.programme(trials).reruns_s(pace, images) if budget.time is not None else 0
+        for candidate in walk.candidates(thorough=budget.is_thorough):
+            if self._has_time(kept_s + pace.trial_s(candidate.layout, images)):
+                yield "search", candidate
+            else:
+                self.cut_short = "budget.time had no room for more"
 
-    def _fill(self, running: list[Trial], free: int) -> Candidate | None:
-        """A trial for idle devices that should end before the running ones, and so delays nothing.
-
-        Only while exploring: later trials are worth more for the results that they wait for.
-        """
-        plan = self._plan
-        spare = self._search_budget - self._searched - 1  # One is kept for the trial that waits.
-        if not (self._exploring() and spare > 0) or self._out_of_time() or self._failures_in_a_row:
+    def _rerun(self, pace: Pace) -> Trial | None:
+        plan, trials = self._plan, self._record.trials
+        ranking = rank(trials, plan.workload, plan.sweep.goal)
+        due = Proof(trials, ranking, plan.workload, plan.sweep.goal, plan.fresh_seeds).next_round()
+        seconds = sum(pace.trial_s(trial.layout, plan.schedule.images) for trial, _ in due)
+        if not due or any(trial.gpus > self._capacity for trial, _ in due) or not self._has_time(seconds):
             return None
-        longest = max((plan.schedule.images - trial.images_seen) / trial.gpus for trial in running)
-        fitting = tuple(x for x in plan.space.layouts if x.gpus <= free and plan.schedule.images / x.gpus <= longest)
-        return self._propose(replace(plan.space, layouts=fitting)) if fitting else None
+        original, seed = due[0]
+        trial = self._trial("confirm", Candidate(original.layout, original.lr_factor, original.warmup_factor))
+        return replace(trial, seed=seed, rerun_of=original.id)
 
-    def _propose(self, space: Space) -> Candidate | None:
-        trials, sweep = self._record.trials, self._plan.sweep
-        ranking = rank(trials, self._plan.workload, sweep.goal)
-        return propose(space, trials, ranking, sweep.goal, sweep.seed, self._exploring())
-
-    def _exploring(self) -> bool:
-        """A layout's speed is unknown until it has run, so the first half of the search goes to new ones."""
-        return 2 * self._searched < self._search_budget
-
-    def _out_of_time(self) -> bool:
+    def _has_time(self, seconds: float) -> bool:
         limit = self._plan.sweep.budget.time
-        return limit is not None and self.elapsed_s >= limit
+        return limit is None or self.elapsed_s + seconds + CLOSING_S <= limit
 
     def _trial(self, role: Role, candidate: Candidate) -> Trial:
         plan, layout = self._plan, candidate.layout
-        self._roles.add(role)
-        if role == "search":
-            number = self._next_number
-            self._searched, self._next_number = self._searched + 1, number + 1
-        else:
-            number = [control for control, _ in plan.controls].index(role)
+        controls = [control for control, _ in plan.controls]
+        last = max((int(trial.id[1:]) for trial in self._record.trials[-1:]), default=0)
         return Trial(
-            id=f"t{number:03}",
+            id=f"t{controls.index(role) if role in controls else max(last + 1, len(controls)):03}",
             role=role,
             device=plan.hardware.device,
             gpus=layout.gpus,
@@ -139,6 +142,7 @@ class TrialQueue:
             subdivisions=layout.subdivisions,
             learning_rate=plan.baseline.scaled_rate(layout.global_batch, candidate.lr_factor),
             lr_factor=candidate.lr_factor,
+            warmup_factor=candidate.warmup_factor,
             seed=plan.sweep.seed,
             started_at=time.time(),
         )

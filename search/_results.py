@@ -6,16 +6,18 @@ import time
 from pathlib import Path
 from textwrap import indent
 
+from search._caveats import caveats
+from search._conclusion import Conclusion
 from search._folder import weights_path
 from search._forks import fatal_keys
 from search._handover import darknet_caveats, darknet_command
 from search._hardware import count_ranks
 from search._plan import Plan
-from search._policy.ranking import Projection, Ranking, rank
+from search._policy.ranking import Projection, Ranking
 from search._record import Record
 from search._scaling import scaled_cfg, scaling_note
 from search._trial import Trial
-from search._verdict import caveats, explain
+from search._verdict import cost_line, explain
 from trainers._files import read_bytes, write_atomically
 
 RESULT = "result.json"
@@ -31,8 +33,11 @@ class Results:
         self._texts: dict[str, tuple[Trial, str]] = {}
         self._is_behind, self._next_write = False, 0.0
 
+    def conclusion(self) -> Conclusion:
+        return Conclusion.of(self._plan, self._record.trials, self._record.facts.get("elapsed_s", 0))
+
     def ranking(self) -> Ranking:
-        return rank(self._record.trials, self._plan.workload, self._plan.sweep.goal)
+        return self.conclusion().ranking
 
     def predictions(self) -> dict[str, dict[str, float | None]]:
         """By trial. Only a finished one stands for a whole training."""
@@ -43,7 +48,7 @@ class Results:
         }
 
     def caveats(self) -> list[str]:
-        return caveats(self._plan, self._record.trials, self._record.facts.get("cut_short"))
+        return caveats(self.conclusion(), self._record.facts.get("cut_short"))
 
     def model(self) -> tuple[Path, Path] | None:
         """The winner's cfg and weights."""
@@ -59,20 +64,28 @@ class Results:
 
     def reopen(self) -> None:
         """An earlier verdict no longer holds. Its files stay until there is a new one."""
-        self._record.set_facts(status="running", best=None, reason=None, cut_short=None, caveats=[])
+        self._record.set_facts(
+            status="running", best=None, reason=None, cut_short=None, caveats=[], verdict=None, cost=None
+        )
         self.write()
 
     def conclude(self) -> None:
         """Names the winner of a sweep that ran to its end, and writes its files."""
-        ranking = self.ranking()
-        if best := ranking.best:
+        conclusion = self.conclusion()
+        if best := conclusion.ranking.best:
             write_atomically(self.folder / _BEST_WEIGHTS, read_bytes(weights_path(self.folder, best.id)))
             write_atomically(self.folder / _BEST_CFG, self._cfg_of(best).encode())
         else:
             for name in (_BEST_CFG, _BEST_WEIGHTS):
                 (self.folder / name).unlink(missing_ok=True)
-        reason = explain(self._plan, self._record.trials, ranking)
-        self._record.set_facts(status="finished", best=best and best.id, reason=reason, caveats=self.caveats())
+        self._record.set_facts(
+            status="finished",
+            best=best and best.id,
+            reason=explain(conclusion),
+            caveats=self.caveats(),
+            verdict=conclusion.verdict and conclusion.verdict.figures(),
+            cost=cost_line(conclusion),
+        )
         self.write()
 
     def handover(self) -> tuple[str, list[str]] | None:
@@ -106,6 +119,8 @@ class Results:
         self._next_write = time.monotonic() + _DELAY_S_PER_TRIAL * (len(trials) - _PROMPT_TRIALS)
         roles = {trial.role: trial.id for trial in trials}
         command, departures = self.handover() or (None, [])
+        conclusion = self.conclusion()
+        figures = conclusion.figures()
         document = {
             "format": _FORMAT,
             "name": plan.sweep.name,
@@ -114,17 +129,21 @@ class Results:
             "linear": roles.get("linear"),
             "best": facts.get("best"),
             "reason": facts.get("reason"),
-            "caveats": self.caveats(),
+            **(figures if facts["status"] == "finished" else figures | {"verdict": None}),
+            "caveats": caveats(conclusion, facts.get("cut_short")) if facts["status"] == "finished" else [],
             "warnings": plan.warnings,
             "darknet_command": command,
             "darknet_caveats": departures,
             "goal": plan.sweep.goal.model_dump(),
             "trial_images": plan.schedule.images,
             "recipe_images": plan.workload.images,
+            "largest_micro_batch": plan.models.largest_micro_batch,
+            "profiles": [vars(each) | {"micro_batch": each.layout.micro_batch} for each in plan.models.profiles],
             "mlflow": facts["mlflow"],
         }
         # This runs often, so the text of each trial and of each layout's predictions is made once.
-        predicted = {layout: _members(self._predicted(each)) for layout, each in self.ranking().projections.items()}
+        projections = conclusion.ranking.projections
+        predicted = {layout: _members(self._predicted(each)) for layout, each in projections.items()}
         unknown = _members(self._predicted(None))
         entries = (
             f"\n    {{\n{self._text_of(trial)},\n"
@@ -152,7 +171,8 @@ class Results:
         inputs, fork = self._plan.inputs, self._plan.sweep.recipe.fork
         origin = f"as in trial {trial.id} on {count_ranks(trial.gpus, trial.device)}"
         note = scaling_note(trial.layout, trial.learning_rate, fork, origin)
-        return scaled_cfg(inputs.cfg, inputs.project.recipe, trial.layout, trial.learning_rate, fork, note)
+        recipe = inputs.project.recipe
+        return scaled_cfg(inputs.cfg, recipe, trial.layout, trial.learning_rate, fork, note, trial.warmup_factor)
 
 
 def _members(values: object, margin: str = "    ") -> str:

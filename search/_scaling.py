@@ -52,9 +52,11 @@ class Setting:
     """None for [net]."""
 
 
-def settings(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork) -> list[Setting]:
+def settings(
+    cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, warmup_factor: float = 1
+) -> list[Setting]:
     batch = layout.global_batch // layout.gpus
-    schedule = recipe.schedule.snapped(layout.global_batch)
+    schedule = recipe.schedule.warmed(warmup_factor).snapped(layout.global_batch)
     before = _net_values(recipe.schedule, recipe.batch) | {
         "batch": str(cfg.net.integer("batch", 1)),
         "subdivisions": str(recipe.subdivisions),
@@ -73,9 +75,12 @@ def settings(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, for
     return [*(Setting(key, before[key], value) for key, value in after.items()), *thaws]
 
 
-def scaled_cfg(cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, note: str) -> str:
+def scaled_cfg(
+    cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, note: str, warmup_factor: float = 1
+) -> str:
     """The user's cfg at its whole length, edited to train as `layout` does under that fork."""
-    changed = [one for one in settings(cfg, recipe, layout, learning_rate, fork) if one.after != one.before]
+    scaled = settings(cfg, recipe, layout, learning_rate, fork, warmup_factor)
+    changed = [one for one in scaled if one.after != one.before]
     net = {one.key: one.after for one in changed if one.layer is None}
     layers = {one.layer: {one.key: one.after} for one in changed if one.layer is not None}
     lines = {repair.line: repair.lines for repair in repairs(cfg, fork)}

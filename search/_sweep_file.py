@@ -130,7 +130,12 @@ class Budget(_Keys):
     trials: _Count = 16
     images: _Count | None = None
     time: _Seconds | None = None
-    confirm_seeds: _Whole = 0
+    confirm_seeds: Annotated[_Whole, Field(le=1000)] = 3
+
+    @property
+    def is_thorough(self) -> bool:
+        """A stated number of trials is spent. Otherwise the search ends once it has settled the question."""
+        return "trials" in self.model_fields_set
 
 
 class Recovery(_Keys):
@@ -138,6 +143,11 @@ class Recovery(_Keys):
     retries: _Whole = 3
     stall_timeout: Annotated[_Seconds, Field(ge=1, le=10**7)] = 600.0
     wait_for_devices: _Seconds = 600.0
+
+    @property
+    def patience_for_devices_s(self) -> float:
+        """Even free devices take a moment to get their processes."""
+        return max(self.wait_for_devices, 60)
 
 
 class Sweep(_Keys):

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, median, median_low
 
+from search._policy.pacing import EVALUATIONS, USUAL_SEARCH_TRIALS
 from search._sweep_file import Budget
 from search._trial import Trial
 from trainers._contract import Layout
-
-_EVALUATIONS = 4
-"""Per trial, until one has finished and shows the number."""
 
 
 def has_ended(trial: Trial) -> bool:
@@ -24,8 +22,26 @@ def time_left(
 
     Trials that have not started are taken to be like the search trials so far, of which some stop early.
     """
+    searched = [trial for trial in trials if trial.role != "confirm"]
+    reruns = [trial for trial in trials if trial.role == "confirm"]
+    usual = budget.trials if budget.is_thorough else min(budget.trials, USUAL_SEARCH_TRIALS + 2)
+    left = _search_left(trials, trial_images, 0 if reruns else usual - len(searched), budget, ranks, max_concurrent)
+    if left is None or not (due := max(0, 2 * budget.confirm_seeds - len(reruns))) or len(searched) < 2:
+        return left
+    if not any(trial.images_per_s for trial in trials):
+        return None
+    # The baseline and one finalist, which is taken to be the fastest, in turn and alone.
+    pace = _Pace(trials, trial_images)
+    whole = [pace.whole(trial) for trial in reruns[-2:] or searched]
+    left += due * fmean(whole if len(reruns) > 1 else [pace.whole(searched[0]), min(whole)])
+    return left if budget.time is None else min(left, max(0, budget.time - _busy_s(trials, pace)) + max(whole))
+
+
+def _search_left(
+    trials: Sequence[Trial], trial_images: int, unstarted: int, budget: Budget, ranks: int, max_concurrent: int | None
+) -> float | None:
     open_trials = [trial for trial in trials if not has_ended(trial)]
-    unstarted = max(0, budget.trials - len(trials))
+    unstarted = max(0, unstarted)
     if not open_trials and not unstarted:
         return 0.0
     if not any(trial.images_per_s for trial in trials):
@@ -66,7 +82,7 @@ class _Pace:
         self._rank_speed = median(speed / layout.gpus for layout, speed in self._speeds.items())
         self._eval_s = median_low([each["eval_s"] for trial in trials for each in trial.evaluations] or [0.0])
         finished = (len(trial.evaluations) for trial in trials if trial.status == "finished")
-        self._evaluations = max(finished, default=_EVALUATIONS)
+        self._evaluations = max(finished, default=EVALUATIONS)
         # A trial that was restarted has down time between its start and its end.
         whole = (trial for trial in trials if has_ended(trial) and trial.train_s and not trial.restarts)
         rests = [trial.ended_at - trial.started_at - _metered_s(trial) for trial in whole if trial.ended_at]
@@ -75,13 +91,18 @@ class _Pace:
     def so_far(self, trial: Trial) -> float:
         return _metered_s(trial) + (self._start_up_s if trial.images_seen or has_ended(trial) else 0)
 
+    def whole(self, trial: Trial) -> float:
+        return self._images / self._speed(trial) + self._evaluations * self._eval_s + self._start_up_s
+
+    def _speed(self, trial: Trial) -> float:
+        return trial.images_per_s or self._speeds.get(trial.layout) or self._rank_speed * trial.gpus
+
     def to_go(self, trial: Trial) -> float:
         if has_ended(trial):
             return 0.0
-        speed = trial.images_per_s or self._speeds.get(trial.layout) or self._rank_speed * trial.gpus
         evaluations = max(0, self._evaluations - len(trial.evaluations))
         start_up = 0 if trial.images_seen else self._start_up_s
-        return max(0, self._images - trial.images_seen) / speed + evaluations * self._eval_s + start_up
+        return max(0, self._images - trial.images_seen) / self._speed(trial) + evaluations * self._eval_s + start_up
 
 
 def _metered_s(trial: Trial) -> float:

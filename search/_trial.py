@@ -6,7 +6,7 @@ from typing import Literal
 
 from trainers._contract import Device, Layout
 
-Role = Literal["baseline", "linear", "search", "train"]
+Role = Literal["baseline", "linear", "search", "confirm", "train"]
 Status = Literal["running", "finished", "pruned", "oom", "diverged", "failed", "interrupted"]
 UNSETTLED = ("running", "interrupted", "failed")
 """A later run takes these up again. The others are results, and never change."""
@@ -26,11 +26,19 @@ class Trial:
     subdivisions: int
     learning_rate: float
     lr_factor: float
+    warmup_factor: float = 1
+    """Its warm-up over the baseline's, in images."""
     seed: int
+    rerun_of: str | None = None
+    """The trial whose settings it tries on a fresh seed."""
     images_seen: int = 0
     updates: int = 0
     map50: float | None = None
     map50_95: float | None = None
+    test_map50: float | None = None
+    test_map50_95: float | None = None
+    noise_scale: float | None = None
+    """The batch at which the gradient's noise is as large as the gradient. Only the baseline measures it."""
     images_per_s: float | None = None
     data_wait_share: float | None = None
     train_s: float | None = None
@@ -77,6 +85,11 @@ class Trial:
         """Its execution, where it augmented, and about what share of its images needed no decoding."""
         cached = self.cached_share and round(self.cached_share, 1)
         return self.environment.get("execution"), self.environment.get("augmentation"), cached
+
+    @property
+    def busy_s(self) -> float:
+        """For how long it held its devices, but for attempts that were lost."""
+        return (self.start_up_s or 0) + (self.train_s or 0) + sum(each["eval_s"] for each in self.evaluations)
 
     def map50_at(self, images: int) -> float | None:
         """From the evaluation after the update that reached `images`."""

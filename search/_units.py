@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from search._hardware import count_ranks
 from search._trial import Trial
-from trainers._contract import Device
+from trainers._contract import Device, Layout
 
 _MOST_NAMES = 5
 _LONGEST_LINE = 300
@@ -48,15 +48,22 @@ def cost_of(optimize: str, device: Device) -> tuple[str, str]:
     return key, {"gpu_hours": "GPU time" if device == "cuda" else "rank time"}.get(key, key)
 
 
+def layout_of(layout: Layout, device: Device) -> str:
+    return f"{count_ranks(layout.gpus, device)}, batch {layout.global_batch}, subdivisions {layout.subdivisions}"
+
+
 def configuration(trial: Trial) -> str:
-    return (
-        f"{count_ranks(trial.gpus, trial.device)}, batch {trial.global_batch}, "
-        f"subdivisions {trial.subdivisions}, rate {trial.learning_rate:.3g}"
-    )
+    warmup = f", warm-up ×{trial.warmup_factor:g}" if trial.warmup_factor != 1 else ""
+    rerun = f"{trial.rerun_of} on seed {trial.seed}: " if trial.rerun_of else ""
+    return f"{rerun}{layout_of(trial.layout, trial.device)}, rate {trial.learning_rate:.3g}{warmup}"
 
 
 def outcome(trial: Trial) -> str:
-    return {"oom": "out of memory", "failed": "crashed"}.get(trial.status, trial.status)
+    return outcome_of(trial.status)
+
+
+def outcome_of(status: str) -> str:
+    return {"oom": "out of memory", "failed": "crashed"}.get(status, status)
 
 
 def last_line(reason: str | None) -> str | None:

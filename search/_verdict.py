@@ -1,12 +1,13 @@
-"""Says in words what a ranking means."""
+"""Says in words who won, how surely, and at what cost."""
 
-from collections.abc import Sequence
+import math
 
-from search._hardware import count_ranks
+from search._conclusion import Conclusion
 from search._plan import Plan
-from search._policy.ranking import LEAST_MAP50, Ranking, objective, on_one_path
-from search._trial import Trial
-from search._units import some_of
+from search._policy.intervals import CONFIDENCE, Difference
+from search._policy.proof import MOST_SEEDS, Comparison, Verdict
+from search._policy.ranking import LEAST_MAP50, objective, timed_apart
+from search._units import COSTS, cost_of, counted, outcome, some_of
 
 _OUTCOMES = {
     "finished": f"stayed below mAP@0.5 {LEAST_MAP50}",
@@ -16,8 +17,9 @@ _OUTCOMES = {
 }
 
 
-def explain(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
+def explain(conclusion: Conclusion) -> str:
     """Who won and why, or why nobody did."""
+    plan, trials, ranking = conclusion.plan, conclusion.trials, conclusion.ranking
     goal, best, standard = plan.sweep.goal, ranking.best, ranking.standard
     if not any(trial.status == "finished" for trial in trials):
         outcomes = sorted({_OUTCOMES.get(trial.status, trial.status) for trial in trials})
@@ -29,20 +31,24 @@ def explain(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
         )
     if best is None:
         return f"No winner: {goal.optimize} could not be measured for any trial that was accurate enough."
-    measure = _measure(plan)
+    measure, stand_in = _measure(plan), ""
+    if standard.role != "baseline":
+        baseline = next(trial for trial in trials if trial.role == "baseline")
+        stand_in = (
+            f" The baseline {_OUTCOMES.get(baseline.status, 'has not finished')}, "
+            f"so the best mAP found ({standard.id}, {standard.map50:.3f}) is the standard."
+        )
+    if conclusion.verdict:
+        return _proven(conclusion.verdict, measure) + stand_in
     if best.role == "baseline":
         rival = "was more accurate" if goal.optimize == "map" else f"of like accuracy needs less {measure}"
-        if goal.optimize != "map" and (apart := _timed_apart(trials)):
+        if goal.optimize != "map" and (apart := timed_apart(trials)):
             return f"The baseline wins, but this settles little: the timings of {some_of(apart)} could not be compared."
         crashed = any(trial.status == "failed" for trial in trials)
         advice = "Some trials crashed, so this settles little." if crashed else "Keep the recipe as it is."
         return f"The baseline wins: no finished trial {rival}. {advice}"
-    if standard.role != "baseline":
-        baseline = next(trial for trial in trials if trial.role == "baseline")
-        return (
-            f"{best.id} wins with mAP@0.5 {best.map50:.3f}. The baseline {_OUTCOMES[baseline.status]}, "
-            f"so the best mAP found ({standard.id}, {standard.map50:.3f}) is the standard."
-        )
+    if stand_in:
+        return f"{best.id} wins with mAP@0.5 {best.map50:.3f}.{stand_in}"
     accuracy = f"mAP@0.5 {best.map50:.3f} against the baseline's {standard.map50:.3f}"
     ours, theirs = (objective(trial, ranking.projections, goal) for trial in (best, standard))
     if goal.optimize == "map" or not ours or not theirs:
@@ -50,38 +56,67 @@ def explain(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
     return f"{best.id} wins: a predicted {ours / theirs:.0%} of the baseline's {measure}, with {accuracy}."
 
 
-def caveats(plan: Plan, trials: Sequence[Trial], cut_short: str | None) -> list[str]:
-    """What the verdict does not show."""
-    notes = [f"Only {len(trials)} of {plan.sweep.budget.trials} trials ran: {cut_short}."] if cut_short else []
-    roles = {trial.role for trial in trials}
-    unfit = [trial.id for trial in trials if trial.status == "interrupted" and trial.gpus > plan.capacity]
-    unfit += [role for role, control in plan.controls if role not in roles and control.layout.gpus > plan.capacity]
-    if unfit:
-        room = count_ranks(plan.capacity, plan.hardware.device)
-        notes.append(f"These need more than the {room} that were left, and wait for a later run: {', '.join(unfit)}.")
-    if crashed := [trial for trial in trials if trial.status == "failed"]:
-        names = ", ".join(f"{trial.id} on {count_ranks(trial.gpus, trial.device)}" for trial in crashed)
-        notes.append(f"These crashed and were not compared; result.json says why: {names}.")
-    if apart := _timed_apart(trials):
-        notes.append(
-            f"These ran other code or had another cache than {on_one_path(trials)[0].id}, "
-            f"so their timings were left out; see fallbacks in result.json: {some_of(apart)}."
-        )
-    notes.append("Each trial ran once, so small differences may be noise.")
-    if plan.schedule.images != plan.workload.images:
-        notes.append(
-            f"Trials and best.weights trained on {plan.schedule.images:,} images; "
-            f"best.cfg has the recipe's {plan.workload.images:,}."
-        )
-    if plan.hardware.device == "cpu":
-        notes.append("The ranks were CPU processes: their timings say nothing about GPUs.")
-    notes.append("Speed and memory are this trainer's. They were not measured in Darknet.")
-    return notes
+def cost_line(conclusion: Conclusion) -> str:
+    cost, device = conclusion.cost, conclusion.plan.hardware.device
+    parts = [f"{COSTS['gpu_hours'](cost.gpu_hours)} of {cost_of('gpu_hours', device)[1]}"]
+    parts += [COSTS["energy"](cost.energy)] if cost.energy else []
+    parts += [f"a price of {COSTS['cost'](cost.cost)}"] if cost.cost else []
+    line = f"The sweep took {COSTS['time'](cost.time)} and used {', '.join(parts)}."
+    if trainings := conclusion.payback_trainings:
+        line += f" The winner repays that {_measure(conclusion.plan)} in a predicted {counted(trainings, 'training')}."
+    return line
 
 
-def _timed_apart(trials: Sequence[Trial]) -> list[str]:
-    ranked = {trial.id for trial in on_one_path(trials)}
-    return [trial.id for trial in trials if trial.is_timed and trial.id not in ranked]
+def _proven(verdict: Verdict, measure: str) -> str:
+    deciding = verdict.deciding
+    name = deciding.finalist.id
+    standard = "the baseline" if deciding.standard.role == "baseline" else deciding.standard.id
+    if deciding.outcome == "confirmed":
+        text = f"Confirmed: {name} wins."
+    elif deciding.is_likely:
+        text = f"Inconclusive: {name} is the likeliest winner."
+    elif deciding.outcome == "refuted":
+        text = f"{standard.replace('the ', 'The ')} wins over its best challenger, {name}."
+    else:
+        text = f"Inconclusive: {standard} is the likeliest winner, over its best challenger, {name}."
+    text += f" {_evidence(deciding, standard, measure)}"
+    if deciding.outcome == "inconclusive":
+        if seeds := deciding.seeds_to_settle:
+            text += f" A predicted {seeds} seeds would settle it: raise budget.confirm_seeds and run again."
+        elif deciding.map50_delta and deciding.map50_delta.interval() and deciding.log_gain:
+            text += f" Even {MOST_SEEDS} seeds would probably not settle it."
+        else:
+            text += " There are too few comparable reruns for an interval."
+    for other in verdict.comparisons:
+        if other is not deciding:
+            text += f" {other.finalist.id} did not hold up in its reruns."
+    return text
+
+
+def _evidence(comparison: Comparison, standard: str, measure: str) -> str:
+    name = comparison.finalist.id
+    if broken := [trial for trial in comparison.broken if trial.rerun_of == name]:
+        first = broken[0]
+        return f"On a fresh seed it {_OUTCOMES.get(first.status, outcome(first))} ({first.id})."
+    figures = []
+    if comparison.log_speedup:
+        figures.append(f"{_times(comparison.log_speedup)} as fast as {standard}")
+    if comparison.log_gain and comparison.goal.optimize not in ("time", "map"):
+        figures.append(f"{_times(comparison.log_gain)} as sparing of {measure}")
+    for label, difference in (("mAP@0.5", comparison.map50_delta), ("test mAP@0.5", comparison.test_map50_delta)):
+        if difference:
+            interval = difference.interval()
+            span = f" ({interval[0]:+.3f} to {interval[1]:+.3f})" if interval else ""
+            figures.append(f"{label} {difference.value:+.3f}{span}")
+    seeds = counted(comparison.seeds, "fresh seed")
+    intervals = f", with {CONFIDENCE:.0%} intervals" if comparison.seeds > 1 else ""
+    return f"{name} on {seeds}{intervals}: {', '.join(figures)}."
+
+
+def _times(logarithm: Difference) -> str:
+    interval = logarithm.interval()
+    span = f" ({math.exp(interval[0]):.2f} to {math.exp(interval[1]):.2f})" if interval else ""
+    return f"{math.exp(logarithm.value):.2f}×{span}"
 
 
 def _measure(plan: Plan) -> str:

@@ -72,6 +72,8 @@ class TrialSpec:
     """Whether each evaluation reports the weights that it scored."""
     gradient_noise: bool = False
     """Whether each evaluation but the last measures it."""
+    score_test: bool = False
+    """Whether the last weights are scored on the test split, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,7 @@ class Finished:
     weights: bytes = field(repr=False)
     """A `.weights` file. Empty on every rank but the first."""
     network_only_images_per_s: float | None = None
+    test: Score | None = None
 
 
 @dataclass(frozen=True)
@@ -196,6 +199,10 @@ class Profiled:
     images_per_s: tuple[float, ...]
     network_only_images_per_s: tuple[float, ...]
     peak_memory_mib: float | None
+    power_w: float | None = None
+    predicted_eval_s: float = 0
+    busy_neighbour: bool = False
+    """Something else was using a card, or the last of a machine's cores."""
 
 
 Report = Started | Progress | Alive | Checkpoint | Evaluated | Finished | Diverged | Profiled

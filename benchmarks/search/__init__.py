@@ -1,1 +1,1 @@
-"""Replays recorded learning curves through the search. `record` makes them, and `python -m benchmarks.search` replays."""
+"""Replays recorded learning curves through the search, and through its peers."""

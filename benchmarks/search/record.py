@@ -10,15 +10,15 @@ import argparse
 import json
 import multiprocessing
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from itertools import product
 from pathlib import Path
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import Any
 
+from benchmarks.search.grid import NETWORKS, Run, wanted_runs
 from benchmarks.speed.native import only_rank
 from search._policy.pruning import rungs
 from trainers._contract import Evaluated, Finished, Layout, Progress, Project, Started, TrialSpec
@@ -27,31 +27,8 @@ from trainers._loop.ranks import Group
 from trainers._loop.trial import train
 from trainers._project import read_project
 
-NETWORKS = Path(__file__).parent / "networks"
-BATCHES = (32, 64, 128, 256)
-LR_FACTORS = (0.125, 0.25, 0.5, 1, 2)
-SEEDS = range(6)
 _TIMED_UPDATES = 150
 _held = ExitStack()
-
-
-class Run(NamedTuple):
-    global_batch: int
-    lr_factor: float
-    seed: int
-    subdivisions: int = 1
-    warmup_factor: float = 1
-    length_factor: float = 1
-
-
-def wanted_runs(network: str) -> Iterator[Run]:
-    """The most needed first, since a sitting may end early."""
-    yield from (Run(batch, factor, seed) for seed, batch, factor in product(SEEDS[:4], BATCHES, LR_FACTORS))
-    for seed in SEEDS[:4] if network == "plain" else ():  # For the ablations.
-        yield from (Run(128, factor, seed, warmup_factor=2) for factor in LR_FACTORS[:4])
-        yield from (Run(128, factor, seed, length_factor=1.5) for factor in LR_FACTORS[:3])
-        yield Run(64, 0.25, seed, subdivisions=8)
-    yield from (Run(batch, factor, seed) for seed, batch, factor in product(SEEDS[4:], BATCHES, LR_FACTORS))
 
 
 @cache
@@ -68,7 +45,7 @@ def curve(job: tuple[str, Path, Run]) -> dict[str, Any]:
     spec = TrialSpec(
         layout=Layout(1, run.global_batch, run.subdivisions),
         learning_rate=recipe.learning_rate * run.global_batch / recipe.batch * run.lr_factor,
-        schedule=replace(schedule, warmup=round(schedule.warmup * run.warmup_factor)).snapped(run.global_batch),
+        schedule=schedule.warmed(run.warmup_factor).snapped(run.global_batch),
         evaluate_at=points,
         seed=run.seed,
         execution="graphed",

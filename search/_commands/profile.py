@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,13 +15,13 @@ from search._inputs import read_inputs
 from search._interrupts import raise_on_signals
 from search._plan import Plan, make_plan
 from search._trial import Lost
-from search._units import counted, rounded
+from search._units import counted, outcome_of, rounded
 from search._venue import find_venue
 from trainers._contract import Layout, TrialSpec
 from trainers._data.staging import Manifest
 
 if TYPE_CHECKING:
-    from search._ray.profiling import Outcome
+    from search._ray.profiling import Timing
 
 _MEASURES = ("images_per_s", "network_only_images_per_s", "peak_memory_mib")
 _CONDITIONS = ("device_name", "precision", "execution", "augmentation", "cached_share", "card_cache_mib")
@@ -44,12 +44,13 @@ def main(
         if venue.local:
             stack.enter_context(venue.ray)
         raise_on_signals()
-        from search._ray.profiling import profile_all  # Only now: starting Ray sets variables that imports read.
+        from search._ray.profiling import Profiler  # Only now: starting Ray sets variables that imports read.
 
         rows: list[dict[str, Any]] = []
-        outcomes = profile_all(plan, specs, None if venue.local else Manifest.of(inputs.project.dataset))
-        for outcome, spec in zip(outcomes, specs, strict=True):
-            row = _row(spec.layout, outcome)
+        profiler = Profiler(plan, None if venue.local else Manifest.of(inputs.project.dataset))
+        stack.enter_context(closing(profiler))
+        for spec in specs:
+            row = _row(spec.layout, profiler.profile(spec, brief=False))
             for fallback in row["fallbacks"]:
                 if not any(fallback in earlier["fallbacks"] for earlier in rows):
                     terminal.warn(fallback)
@@ -71,23 +72,25 @@ def _specs(plan: Plan) -> list[TrialSpec]:
     return [plan.spec_for(layout, 0.0, plan.sweep.seed) for layout in sorted(plan.layouts)]
 
 
-def _row(layout: Layout, outcome: "Outcome") -> dict[str, Any]:
+def _row(layout: Layout, outcome: "Timing | Lost") -> dict[str, Any]:
     row: dict[str, Any] = vars(layout) | {
         "micro_batch": layout.micro_batch,
         "status": "finished",
         "reason": None,
         "fallbacks": [],
+        "busy_neighbour": False,
     }
     row |= dict.fromkeys((*_MEASURES, "images_per_s_range", *_CONDITIONS))
     if isinstance(outcome, Lost):
         return row | {"status": outcome.status, "reason": outcome.reason}
-    started, profiled = outcome
+    started, profiled, _ = outcome
     return row | {
         "fallbacks": list(started.fallbacks),
         "images_per_s": median(profiled.images_per_s),
         "images_per_s_range": [min(profiled.images_per_s), max(profiled.images_per_s)],
         "network_only_images_per_s": median(profiled.network_only_images_per_s),
         "peak_memory_mib": profiled.peak_memory_mib,
+        "busy_neighbour": profiled.busy_neighbour,
         **{key: getattr(started, key) for key in _CONDITIONS},
     }
 
@@ -101,12 +104,14 @@ def _table(plan: Plan, rows: list[dict[str, Any]]) -> str:
     for row in rows:
         speed, ceiling, memory = (row[key] for key in _MEASURES)
         layout = [str(row[key]) for key in ("gpus", "global_batch", "subdivisions", "micro_batch")]
-        way = row["execution"] or {"oom": "out of memory", "failed": "crashed"}[row["status"]]
+        way = row["execution"] or outcome_of(row["status"])
         share = f"{speed / ceiling:.0%}" if speed else "-"
         lines.append([*layout, rounded(speed), rounded(ceiling), share, rounded(memory), way])
     notes = []
     if timed := [row for row in rows if row["execution"]]:
         notes.append(f"Measured on {timed[0]['device_name']}, in {timed[0]['precision']}.")
+        if shared := sum(row["busy_neighbour"] for row in timed):
+            notes.append(f"Something else was busy on the machine during {counted(shared, 'profile')}: time it again.")
         if cache := max(row["card_cache_mib"] or 0 for row in timed):
             notes.append(f"Images took up to {rounded(cache)} MiB more on each card, which a layout may have back.")
         if on_gpus and any(row["execution"] != "compiled" for row in timed):

@@ -20,7 +20,8 @@ def main(folder: Path, as_json: bool) -> None:
         sweep = (facts := record.facts)["sweep"]
         status, trials = (facts["status"], record.trials) if alive else standing(folder, record)
     reason = facts.get("reason") if status == facts["status"] else "Its driver ended without a word."
-    goal, budget = Goal.model_construct(**sweep["goal"]), Budget.model_construct(**sweep["budget"])
+    goal = Goal.model_construct(**sweep["goal"])
+    budget = Budget.model_construct({"trials"} if facts.get("thorough") else set(), **sweep["budget"])
     images, ranks = sweep["budget"]["images"], facts["hardware"]["ranks"]
     left = None if status == "finished" else time_left(trials, images, budget, ranks, sweep["max_concurrent"])
     ranking = rank(trials, Workload(**facts["workload"]), goal)
@@ -30,6 +31,7 @@ def main(folder: Path, as_json: bool) -> None:
             "status": status,
             "reason": reason,
             "best": facts.get("best"),
+            "verdict": facts.get("verdict"),
             "best_so_far": ranking.best and ranking.best.id,
             "budget_trials": budget.trials,
             "trial_images": images,

@@ -80,7 +80,7 @@ def _too_short(trials: Sequence[Trial]) -> Finding:
 def _read_cards(record: Record, trials: Sequence[Trial], best: str | None) -> dict[str, list[Card]]:
     """Of all trials, or in a huge sweep of the winner, the controls and a random choice of the others."""
     order = random.Random(0).sample(trials, len(trials))
-    order.sort(key=lambda trial: trial.role == "search" and trial.id != best)
+    order.sort(key=lambda trial: trial.role in ("search", "confirm") and trial.id != best)
     cards, samples = {}, 0
     for trial in order:
         cards[trial.id] = read_cards(record, trial)

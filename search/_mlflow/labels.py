@@ -8,14 +8,15 @@ from search._comparability import FIXED_KEYS
 from search._trial import Trial
 from search._units import configuration
 
-_PARAMS = ("device", "gpus", "global_batch", "subdivisions", "learning_rate", "lr_factor", "seed")
+_PARAMS = ("device", "gpus", "global_batch", "subdivisions", "learning_rate", "lr_factor", "warmup_factor", "seed")
 _LONGEST_TAG = 5000
 _MARKDOWN = re.compile(r"[<>&*_\[\]`\\#|~!]")
 
 
 def sweep_params(facts: Mapping[str, Any]) -> dict[str, str]:
     """MLflow lets no param change, so what a later run may change is a tag."""
-    return {key: value for key, value in _flattened(facts["sweep"]) if key in FIXED_KEYS}
+    fixed = set(FIXED_KEYS) - ({"budget.images"} if facts.get("provisional") else set())
+    return {key: value for key, value in _flattened(facts["sweep"]) if key in fixed}
 
 
 def sweep_tags(facts: Mapping[str, Any], trial: Callable[[str], Trial]) -> dict[str, str]:
@@ -23,9 +24,20 @@ def sweep_tags(facts: Mapping[str, Any], trial: Callable[[str], Trial]) -> dict[
     tags |= _shared(facts) | {"role": "sweep", "status": facts["status"]}
     if best := facts.get("best"):
         tags |= {"best": best, **trial(best).environment}
-    sentences = [facts.get("reason") or "The sweep is running.", *facts.get("caveats", [])]
+    sentences = [facts.get("reason") or "The sweep is running.", *filter(None, [facts.get("cost")])]
+    sentences += facts.get("caveats", [])
+    tags["verdict"] = (facts.get("verdict") or {}).get("status", "none")
     tags["mlflow.note.content"] = "\n\n".join(_MARKDOWN.sub(lambda m: f"&#{ord(m[0])};", text) for text in sentences)
     return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
+
+
+def verdict_metrics(facts: Mapping[str, Any]) -> dict[str, float | None]:
+    verdict = facts.get("verdict") or {}
+    metrics: dict[str, float | None] = {}
+    for name in ("speedup", "map50_delta", "test_map50_delta"):
+        low, high = verdict.get(f"{name}_interval") or (None, None)
+        metrics |= {name: verdict.get(name), f"{name}_low": low, f"{name}_high": high}
+    return metrics
 
 
 def trial_name(trial: Trial) -> str:
@@ -40,6 +52,7 @@ def trial_tags(facts: Mapping[str, Any], trial: Trial) -> dict[str, str]:
     won = trial.id == facts.get("best")
     tags = _shared(facts) | trial.environment
     tags |= {"trial_id": trial.id, "role": trial.role, "status": trial.status}
+    tags |= {"rerun_of": trial.rerun_of} if trial.rerun_of else {}
     tags |= {"outcome": "winner" if won else trial.status, "restarts": str(trial.restarts)}
     return tags | ({"best": "true"} if won else {}) | ({"reason": trial.reason[-_LONGEST_TAG:]} if trial.reason else {})
 

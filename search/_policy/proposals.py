@@ -1,28 +1,26 @@
-"""Asks Optuna for the next candidate. This is Optuna's one home.
+"""Proposes the next rate and warm-up for one layout. This is Optuna's one home.
 
-The study is rebuilt from the trials for every proposal, because what counts as good enough changes
-when the baseline ends. So the record is the only state.
+The study is rebuilt from the trials for every proposal, so the record is the only state.
 """
 
 import heapq
 import math
-import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.distributions import FloatDistribution
+from optuna.trial import TrialState, create_trial
 
-from search._policy.ranking import Ranking, objective, shortfall
-from search._policy.space import Candidate, Space
+from search._policy.ranking import LEAST_MAP50
+from search._policy.space import NEAR, Candidate, Space
 from search._sweep_file import Goal
 from search._trial import Trial
 from trainers._contract import Layout
 
-# Optuna's default of 10 would make most sweeps a random search.
-_RANDOM_TRIALS = 4
 # A batch is not tried again above this share of a rate at which it diverged.
 _BACK_OFF = 0.7
+_LEAST_GAP = 0.01
+_ASKS = 8
 # How many trials the sampler hears of.
 _BEST, _LATEST = 20, 80
 
@@ -30,71 +28,84 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 def propose(
-    space: Space, trials: Sequence[Trial], ranking: Ranking, goal: Goal, seed: int, explore: bool
+    space: Space, layout: Layout, trials: Sequence[Trial], goal: Goal, seed: int, *, closely: bool
 ) -> Candidate | None:
-    """With `explore`, a layout that has not been tried comes first. None if nothing is left to try."""
+    """None if nothing is left. Unless `closely`, that includes rates near a tried one, and those past a worse one."""
+    batch = [t for t in trials if t.global_batch == layout.global_batch and t.status not in ("failed", "oom")]
+    warmups = space.warmup_factors(layout.global_batch)
+    if closely:  # In turns.
+        warmups = sorted(warmups, key=lambda factor: sum(trial.warmup_factor == factor for trial in batch))
+    for warmup in warmups:
+        peers = [trial for trial in batch if trial.warmup_factor == warmup]
+        # The GPU count does not change what is learned. A control stands for its own layout's speed alone, though.
+        same = {t.lr_factor for t in peers if t.layout.micro_batch == layout.micro_batch}
+        own = {trial.lr_factor for trial in peers if trial.layout == layout}
+        low, high = _window(space, batch, warmup, math.inf if closely else max(_LEAST_GAP, goal.max_map_drop))
+        if low > high:
+            continue
+        taken = own if low == high else same
+        starts = [min(max(factor, low), high) for factor in _starts(space, layout.global_batch, trials)]
+        asked = _asked(starts, peers, low, high, hash((seed, layout.global_batch, len(batch))) % 2**32)
+        for number, factor in enumerate(asked):
+            candidate = space.nearest(Candidate(layout, factor, warmup))
+            if candidate is None or not low <= candidate.lr_factor <= high:
+                continue
+            gap = 1 if closely and number >= len(starts) else NEAR
+            if all(max(tried, candidate.lr_factor) > gap * min(tried, candidate.lr_factor) for tried in taken):
+                return candidate
+    return None
+
+
+def _starts(space: Space, batch: int, trials: Sequence[Trial]) -> list[float]:
+    """What the nearest batch has taught, and then the square-root, linear and unscaled rules."""
+    times = batch / space.recipe_batch
+    return [*_carried(batch, trials), times**-0.5, 1, 1 / times]
+
+
+def _carried(batch: int, trials: Sequence[Trial]) -> list[float]:
+    """The best rate at the nearest batch that has learned, moved here by the square-root rule."""
+    learned = [trial for trial in trials if trial.status == "finished" and (trial.map50 or 0) >= LEAST_MAP50]
+    top = max((trial.map50 or 0 for trial in learned), default=0)
+    good = [trial for trial in learned if (trial.map50 or 0) >= 0.95 * top]
+    teacher = min(good, key=lambda t: (abs(math.log(t.global_batch / batch)), -(t.map50 or 0)), default=None)
+    return [teacher.lr_factor * math.sqrt(teacher.global_batch / batch)] if teacher else []
+
+
+def _window(space: Space, batch: Sequence[Trial], warmup: float, gap: float) -> tuple[float, float]:
+    """Below what diverged with as long a warm-up, and between the rates that did `gap` worse than the best."""
     low, high = space.lr_factor.low, space.lr_factor.high
-    ceilings = _open_layouts(space, trials)
-    layouts = {_name(layout): layout for layout in sorted(ceilings)}
-    if not layouts:
-        return None
+    for trial in batch:
+        if trial.status == "diverged" and trial.warmup_factor >= warmup:
+            high = min(high, _BACK_OFF * trial.lr_factor)
+    ended = [trial for trial in batch if trial.warmup_factor == warmup and trial.status in ("finished", "pruned")]
+    best = max(ended, key=_score, default=None)
+    for trial in ended:
+        if best and _score(trial) < _score(best) - gap and trial.layout.micro_batch == best.layout.micro_batch:
+            if trial.lr_factor > best.lr_factor:
+                high = min(high, trial.lr_factor)
+            else:
+                low = max(low, trial.lr_factor)
+    return low, high
+
+
+def _asked(starts: Sequence[float], peers: Sequence[Trial], low: float, high: float, seed: int) -> Iterator[float]:
+    """The starts, and then what Optuna's TPE sampler makes of the trials so far."""
+    yield from starts
+    if low == high:
+        return
     # The sampler's random state is not in the study: with one seed, every rebuild would draw the same.
-    seed = hash((seed, len(trials))) % 2**32
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed))
-    choices = CategoricalDistribution(list(layouts))
-    telling = [trial for trial in trials if trial.layout in ceilings and trial.status not in ("failed", "interrupted")]
-    for trial in _most_telling(telling, ranking, goal):
-        # A control may lie outside the searched range, and Optuna would refuse it.
-        factors = FloatDistribution(min(low, trial.lr_factor), max(high, trial.lr_factor), log=True)
-        study.add_trial(_observation(trial, {"layout": choices, "lr_factor": factors}, ranking, goal))
-    if explore and (untried := sorted(set(ceilings) - {trial.layout for trial in trials})):
-        study.enqueue_trial({"layout": _name(random.Random(seed).choice(untried))})
-    asked = study.ask()
-    layout = layouts[asked.suggest_categorical("layout", list(layouts))]
-    factor = asked.suggest_float("lr_factor", low, ceilings[layout], log=True)
-    return Candidate(layout, min(max(float(f"{factor:.3g}"), low), ceilings[layout]))
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=seed))
+    for trial in [*heapq.nlargest(_BEST, peers[:-_LATEST], key=_score), *peers[-_LATEST:]]:
+        # A trial may lie outside the window, and Optuna would refuse it.
+        span = FloatDistribution(min(low, trial.lr_factor), max(high, trial.lr_factor), log=True)
+        # TPE keeps away from those that are still running.
+        state, value = (TrialState.RUNNING, None) if trial.status == "running" else (TrialState.COMPLETE, _score(trial))
+        params = {"lr_factor": trial.lr_factor}
+        study.add_trial(create_trial(state=state, value=value, params=params, distributions={"lr_factor": span}))
+    for _ in range(_ASKS):
+        yield study.ask().suggest_float("lr_factor", low, high, log=True)
 
 
-def _open_layouts(space: Space, trials: Sequence[Trial]) -> dict[Layout, float]:
-    """The layouts that the outcomes so far leave open, each with its highest `lr_factor`."""
-    low, high = space.lr_factor.low, space.lr_factor.high
-    # Running out of memory at a size that another trial got through was a neighbour's doing.
-    fitted = max((trial.layout.micro_batch for trial in trials if trial.status == "finished"), default=0)
-    failed = (trial.layout.micro_batch for trial in trials if trial.status == "oom")
-    too_large = min((size for size in failed if size > fitted), default=math.inf)
-    exhausted = {trial.layout for trial in trials if low == trial.lr_factor == high}
-    ceilings: dict[int, float] = {}
-    for trial in trials:
-        if trial.status == "diverged":
-            ceilings[trial.global_batch] = min(ceilings.get(trial.global_batch, high), _BACK_OFF * trial.lr_factor)
-    return {
-        layout: ceilings.get(layout.global_batch, high)
-        for layout in space.layouts
-        if layout.micro_batch < too_large and layout not in exhausted and ceilings.get(layout.global_batch, high) >= low
-    }
-
-
-def _observation(trial: Trial, distributions: dict[str, BaseDistribution], ranking: Ranking, goal: Goal) -> FrozenTrial:
-    params = {"layout": _name(trial.layout), "lr_factor": trial.lr_factor}
-    if trial.status == "running":  # TPE then keeps away from it.
-        return create_trial(state=TrialState.RUNNING, params=params, distributions=distributions)
-    violation, value = _standing(trial, ranking, goal)
-    return create_trial(params=params, distributions=distributions, value=value, constraints={"map50": violation})
-
-
-def _standing(trial: Trial, ranking: Ranking, goal: Goal) -> tuple[float, float]:
-    """TPE ranks infeasible trials by their violation: near misses, then pruned trials, then diverged ones."""
-    value = objective(trial, ranking.projections, goal)
-    penalty = {"finished": 0, "pruned": 2}.get(trial.status, 4)
-    return max(0, penalty + shortfall(trial, ranking.standard, goal)), math.inf if value is None else value
-
-
-def _most_telling(trials: list[Trial], ranking: Ranking, goal: Goal) -> list[Trial]:
-    """The best and the latest, so that a proposal costs no more as a sweep grows."""
-    earlier, latest = trials[:-_LATEST], trials[-_LATEST:]
-    best = {trial.id for trial in heapq.nsmallest(_BEST, earlier, key=lambda trial: _standing(trial, ranking, goal))}
-    return [trial for trial in earlier if trial.id in best] + latest
-
-
-def _name(layout: Layout) -> str:
-    return f"{layout.gpus}/{layout.global_batch}/{layout.subdivisions}"
+def _score(trial: Trial) -> float:
+    """Finished trials by their mAP, then pruned ones, then the rest."""
+    return (trial.map50 or 0) - {"finished": 0, "pruned": 1}.get(trial.status, 2)

@@ -22,13 +22,15 @@ def reason_to_prune(trial: Trial, trials: Sequence[Trial], rung: int, max_map_dr
     """A trial goes on if it is in the better half of those that have reached the rung so far.
 
     We depart from the paper, since the winner is the fastest trial that is good enough, and not the most
-    accurate. Controls always go on. Only trials of one global batch are compared, because large batches
-    start slowly. A trial close behind the better half, or behind the baseline, is not hopeless.
+    accurate. Controls always go on. Only trials of one global batch and warm-up are compared, because large
+    batches and long warm-ups start slowly. A trial close behind the better half, or behind the baseline, is not
+    hopeless.
     """
     mine = trial.map50_at(rung)
     if trial.role != "search" or mine is None:
         return None
-    peers = (other.map50_at(rung) for other in trials if other.global_batch == trial.global_batch)
+    kind = trial.global_batch, trial.warmup_factor
+    peers = (other.map50_at(rung) for other in trials if (other.global_batch, other.warmup_factor) == kind)
     scores = sorted((score for score in peers if score is not None), reverse=True)
     cutoff = scores[math.ceil(len(scores) / _REDUCTION) - 1]
     baseline = next((other.map50_at(rung) for other in trials if other.role == "baseline"), None)

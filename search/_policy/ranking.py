@@ -38,6 +38,14 @@ class Projection:
     energy: float | None
     cost: float | None
 
+    @classmethod
+    def of(
+        cls, gpus: int, images_per_s: float, eval_s: float, power_w: float | None, workload: Workload, goal: Goal
+    ) -> "Projection":
+        time = workload.images / images_per_s + workload.evaluations * eval_s
+        gpu_hours, price = gpus * time / 3600, goal.price_per_gpu_hour
+        return cls(time, gpu_hours, power_w and power_w * time, price and gpu_hours * price)
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -54,27 +62,34 @@ def on_one_path(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in timed if trial.code_path == path]
 
 
+def timed_apart(trials: Sequence[Trial]) -> list[str]:
+    ranked = {trial.id for trial in on_one_path(trials)}
+    return [trial.id for trial in trials if trial.is_timed and trial.id not in ranked]
+
+
 def project(trials: Sequence[Trial], workload: Workload, goal: Goal) -> dict[Layout, Projection]:
     """Speed depends on the layout and not on the rate, so the trials of a layout pool their timings.
 
-    Otherwise noise alone would crown one of two equal trials as the faster.
+    Otherwise noise alone would crown one of two equal trials as the faster. Reruns are left out, so that
+    they cannot change who is rerun.
     """
     timed: dict[Layout, list[Trial]] = defaultdict(list)
     for trial in on_one_path(trials):
-        if trial.evaluations:
+        if trial.evaluations and trial.role != "confirm":
             timed[trial.layout].append(trial)
-    projections = {}
-    for layout, group in timed.items():
-        images_per_s = median(trial.images_per_s or 0 for trial in group)
-        # The lower median, because a process's first evaluation also selects its kernels.
-        eval_s = median_low(evaluation["eval_s"] for trial in group for evaluation in trial.evaluations)
-        time = workload.images / images_per_s + workload.evaluations * eval_s
-        gpu_hours = layout.gpus * time / 3600
-        powers = [trial.power_w for trial in group if trial.power_w]
-        energy = median(powers) * time if powers else None
-        cost = gpu_hours * goal.price_per_gpu_hour if goal.price_per_gpu_hour else None
-        projections[layout] = Projection(time, gpu_hours, energy, cost)
-    return projections
+    return {layout: _pooled(group, workload, goal) for layout, group in timed.items()}
+
+
+def project_alone(trial: Trial, workload: Workload, goal: Goal) -> Projection:
+    return _pooled([trial], workload, goal)
+
+
+def _pooled(group: Sequence[Trial], workload: Workload, goal: Goal) -> Projection:
+    images_per_s = median(trial.images_per_s or 0 for trial in group)
+    # The lower median, because a process's first evaluation also selects its kernels.
+    eval_s = median_low(evaluation["eval_s"] for trial in group for evaluation in trial.evaluations)
+    powers = [trial.power_w for trial in group if trial.power_w]
+    return Projection.of(group[0].gpus, images_per_s, eval_s, median(powers) if powers else None, workload, goal)
 
 
 def objective(trial: Trial, projections: dict[Layout, Projection], goal: Goal) -> float | None:
@@ -104,7 +119,7 @@ def rank(trials: Sequence[Trial], workload: Workload, goal: Goal) -> Ranking:
 
 
 def choose(trials: Sequence[Trial], projections: dict[Layout, Projection], goal: Goal) -> Ranking:
-    learned = _reaching(trials, None, goal)
+    learned = _reaching([trial for trial in trials if trial.role != "confirm"], None, goal)
     standard = max(learned, key=lambda trial: (trial.role == "baseline", trial.map50), default=None)
     qualified = (each for each in _reaching(learned, standard, goal) if objective(each, projections, goal) is not None)
 

@@ -1,26 +1,59 @@
 """The layouts that a sweep may try, and its linear control."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from search._sweep_file import Range
 from trainers._contract import Layout
+from trainers._darknet.schedule import Schedule
 
-# A default batch is left out if a trial would have fewer updates than this.
-_FEWEST_UPDATES = 50
-
-
-@dataclass(frozen=True)
-class Space:
-    layouts: tuple[Layout, ...]
-    lr_factor: Range
+NEAR = 1.3
+"""Rates within this ratio of each other train much alike."""
+SAFE_MICRO_BATCH = 8
+"""Below this, batch norm may suffer."""
+FEWEST_UPDATES = 50
+"""A default batch is left out if a trial would have fewer."""
+_LONGEST_WARMUP_SHARE = 0.4
 
 
 @dataclass(frozen=True)
 class Candidate:
     layout: Layout
     lr_factor: float
+    warmup_factor: float = 1
+
+
+@dataclass(frozen=True)
+class Space:
+    layouts: tuple[Layout, ...]
+    lr_factor: Range
+    recipe_batch: int
+    """The baseline's global batch."""
+    longest_warmup: float = 1
+    """The largest `warmup_factor`."""
+
+    def warmup_factors(self, batch: int) -> list[float]:
+        """A larger batch first warms up for as many updates as the recipe does, and else for as many images."""
+        longer = round(min(batch / self.recipe_batch, self.longest_warmup), 2)
+        return [longer, 1] if longer > NEAR else [1]
+
+    def nearest(self, candidate: Candidate) -> Candidate | None:
+        """What may be trained in its place."""
+        factor = float(f"{candidate.lr_factor:.3g}")
+        return replace(candidate, lr_factor=min(max(factor, self.lr_factor.low), self.lr_factor.high))
+
+
+def longest_warmup(schedules: Sequence[Schedule]) -> float:
+    """The `warmup_factor` that leaves each of them most of its length at the full rate."""
+    return min(_LONGEST_WARMUP_SHARE * each.images / each.warmup if each.warmup else 1 for each in schedules)
+
+
+def covering_the_rules(stated: Range, recipe_batch: int, batches: Sequence[int]) -> Range:
+    """An end that the sweep file leaves out reaches to the unscaled rate of every batch."""
+    unscaled, given = [recipe_batch / batch for batch in batches], stated.model_fields_set
+    low = stated.low if "low" in given else min(stated.low, *unscaled)
+    return Range(low=low, high=stated.high if "high" in given else max(stated.high, *unscaled))
 
 
 def default_gpus(baseline: Layout, most: int) -> tuple[int, ...]:
@@ -31,7 +64,7 @@ def default_batches(baseline: Layout, gpus: Sequence[int], images: int) -> tuple
     """Up to four times the recipe's, and the linear rule's for each GPU count."""
     larger = {baseline.global_batch * factor for factor in (2, 4)}
     linear = {baseline.global_batch // baseline.gpus * count for count in gpus}
-    usable = {batch for batch in larger if images >= _FEWEST_UPDATES * batch}
+    usable = {batch for batch in larger if images >= FEWEST_UPDATES * batch}
     return tuple(sorted({baseline.global_batch} | usable | linear))
 
 

@@ -12,6 +12,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from search._plan import Plan
 from search._ray.courier import Courier
 from search._ray.rank import Rank
 from search._trial import Lost
@@ -38,6 +39,12 @@ class Site:
     stall_timeout_s: float
     rank_class: type = Rank
 
+    @classmethod
+    def of(cls, plan: Plan, manifest: Manifest | None, rank_class: type = Rank) -> "Site":
+        """Call on the driver."""
+        courier = Courier(ray.get_runtime_context().get_node_id())
+        return cls(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout, rank_class)
+
 
 class Stalled(Exception):
     pass
@@ -63,8 +70,8 @@ class Crew:
             yield from self._advance(patience_s)
             patience_s = self._site.stall_timeout_s
 
-    def profile(self, group: PlacementGroup, spec: TrialSpec) -> Iterator[Report]:
-        yield from self._begin(group, lambda: [rank.begin_profile.remote(spec) for rank in self._ranks])
+    def profile(self, group: PlacementGroup, spec: TrialSpec, brief: bool) -> Iterator[Report]:
+        yield from self._begin(group, lambda: [rank.begin_profile.remote(spec, brief) for rank in self._ranks])
         yield from self._advance(self._start_up_s)
 
     def stop(self) -> None:

@@ -1,54 +1,81 @@
-"""Times layouts on real ranks, one at a time, so that none has a neighbour of ours."""
+"""Runs one layout at a time on real ranks, so that none has a neighbour of ours."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import ray
 from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
 
 from search._errors import SweepError
 from search._hardware import count_ranks
 from search._plan import Plan
-from search._ray.courier import Courier
 from search._ray.crew import Crew, Site, Stalled, interpret
 from search._ray.nodes import bundle_of
 from search._trial import Lost
-from trainers._contract import Profiled, Started, TrialSpec
+from trainers._contract import Alive, Diverged, Finished, Profiled, Report, Started, TrialSpec
 from trainers._data.staging import Manifest
 from trainers._errors import InputError
 
-_SHORTEST_WAIT_S = 60
 
-Outcome = tuple[Started, Profiled] | Lost
+class Timing(NamedTuple):
+    started: Started
+    profiled: Profiled
+    start_up_s: float
 
 
-def profile_all(plan: Plan, specs: Sequence[TrialSpec], manifest: Manifest | None) -> Iterator[Outcome]:
-    """Neighbouring specs of one GPU count share their processes."""
-    hardware, recovery = plan.hardware, plan.sweep.recovery
-    courier = Courier(ray.get_runtime_context().get_node_id())
-    site = Site(plan.inputs.project, manifest, courier, recovery.stall_timeout)
-    bundle = bundle_of(hardware.device, hardware.model, plan.cpus_per_gpu)
-    for gpus, alike in groupby(specs, lambda spec: spec.layout.gpus):
-        strategy = "STRICT_PACK" if hardware.fits_one_node(gpus, plan.cpus_per_gpu) else "PACK"
-        group, crew = ray.util.placement_group([bundle] * gpus, strategy), Crew(site, bundle, gpus)
+class Profiler:
+    """Successive specs of one GPU count share their processes. Close it to free their devices."""
+
+    def __init__(self, plan: Plan, manifest: Manifest | None) -> None:
+        self._plan, self._site = plan, Site.of(plan, manifest)
+        self._held, self._gpus = ExitStack(), 0
+
+    def close(self) -> None:
+        self._held.close()
+        self._gpus = 0
+
+    def profile(self, spec: TrialSpec, *, brief: bool) -> Timing | Lost:
+        began, started, start_up_s = time.monotonic(), None, 0.0
+        for report in self._run(spec, lambda: self._crew.profile(self._group, spec, brief)):
+            if isinstance(report, Started):
+                started, start_up_s = report, time.monotonic() - began
+        if isinstance(report, Lost):
+            return report
+        assert started and isinstance(report, Profiled)
+        return Timing(started, report, start_up_s)
+
+    def train(self, spec: TrialSpec) -> Iterator[Report | Lost]:
+        """A whole trial that nothing records."""
+        for report in self._run(spec, lambda: self._crew.train(self._group, spec, None)):
+            yield report
+            if isinstance(report, Finished | Diverged):
+                return
+
+    def _run(self, spec: TrialSpec, begin: Callable[[], Iterator[Report]]) -> Iterator[Report | Lost]:
+        if spec.layout.gpus != self._gpus:
+            self._reserve(spec.layout.gpus)
         try:
-            limit = max(recovery.wait_for_devices, _SHORTEST_WAIT_S)
-            if not group.wait(limit):
-                raise SweepError(
-                    f"waited {limit:g} s for {count_ranks(gpus, hardware.device)} (recovery.wait_for_devices). "
-                    "See with `ray status` whether another job holds them."
-                )
-            for spec in alike:
-                try:
-                    reports = list(crew.profile(group, spec))
-                except (RayError, Stalled) as error:
-                    crew.kill()
-                    if isinstance(lost := interpret(error, hardware.device), InputError):
-                        raise lost from None
-                    yield lost
-                else:
-                    assert isinstance(reports[-1], Profiled)
-                    yield next(report for report in reports if isinstance(report, Started)), reports[-1]
-        finally:
-            crew.kill()
-            ray.util.remove_placement_group(group)
+            yield from (report for report in begin() if not isinstance(report, Alive))
+        except (RayError, Stalled) as error:
+            self.close()  # Some of its devices may be gone.
+            if isinstance(lost := interpret(error, self._plan.hardware.device), InputError):
+                raise lost from None
+            yield lost
+
+    def _reserve(self, gpus: int) -> None:
+        self.close()
+        plan, hardware = self._plan, self._plan.hardware
+        bundle = bundle_of(hardware.device, hardware.model, plan.cpus_per_gpu)
+        strategy = "STRICT_PACK" if hardware.fits_one_node(gpus, plan.cpus_per_gpu) else "PACK"
+        self._group: PlacementGroup = ray.util.placement_group([bundle] * gpus, strategy)
+        self._crew, self._gpus = Crew(self._site, bundle, gpus), gpus
+        self._held.callback(ray.util.remove_placement_group, self._group)
+        self._held.callback(self._crew.kill)
+        if not self._group.wait(limit := plan.sweep.recovery.patience_for_devices_s):
+            raise SweepError(
+                f"a profile waited {limit:g} s for {count_ranks(gpus, hardware.device)} (recovery.wait_for_devices). "
+                "See with `ray status` whether a node has left or another job holds them."
+            )

@@ -84,12 +84,12 @@ class Rank:
         self.stop()
         self._reports = train(self._project, spec, self._group, *checkpoint)
 
-    def begin_profile(self, spec: TrialSpec) -> None:
+    def begin_profile(self, spec: TrialSpec, brief: bool) -> None:
         from trainers._loop.profile import profile
 
         assert self._group
         self.stop()
-        self._reports = profile(self._project, spec, self._group)
+        self._reports = profile(self._project, spec, self._group, brief)
 
     def advance(self) -> Iterator[Report]:
         """Streams reports up to the next evaluation. Only there does training wait for the driver."""

@@ -21,7 +21,6 @@ from ray.tune.search import Searcher
 
 from search._conductor import Conductor
 from search._plan import Plan
-from search._ray.courier import Courier
 from search._ray.crew import LEAST_START_UP_S, Site
 from search._ray.nodes import bundle_of, live_hardware
 from search._ray.rank import Rank
@@ -44,8 +43,7 @@ def run_trials(plan: Plan, conductor: Conductor, manifest: Manifest | None) -> N
         "TUNE_GLOBAL_CHECKPOINT_S": str(2**30),  # Each snapshot would rewrite every trial so far.
     }
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    courier = Courier(ray.get_runtime_context().get_node_id())
-    site = Site(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout, Rank)
+    site = Site.of(plan, manifest, Rank)
     bridge = _Bridge(plan, conductor)
     # Tune's own folder is scratch: nothing is ever restored from it.
     with tempfile.TemporaryDirectory(prefix="yolosweep-", ignore_cleanup_errors=True) as scratch:

@@ -6,11 +6,14 @@ from search._policy.ranking import Ranking, objective
 from search._sweep_file import Goal
 from search._time_left import has_ended
 from search._trial import Trial
-from search._units import cost_of, rough_duration
+from search._units import cost_of, counted, rough_duration
 
 
 def progress_line(trials: Sequence[Trial], budget_trials: int, seconds_left: float | None) -> str:
-    text = f"{sum(map(has_ended, trials)):,} of {max(budget_trials, len(trials)):,} trials ended"
+    searched, reruns = ([t for t in trials if (t.role == "confirm") == wanted] for wanted in (False, True))
+    text = f"{sum(map(has_ended, searched)):,} of {max(budget_trials, len(searched)):,} trials ended"
+    if reruns:
+        text = f"the search is over, and {counted(sum(map(has_ended, reruns)), 'rerun')} ended"
     return f"{text}, a predicted {rough_duration(seconds_left)} left" if seconds_left else text
 
 

@@ -18,8 +18,9 @@ _WIDEST = 100
 def show_plan(plan: Plan) -> None:
     dataset = plan.inputs.project.dataset
     trials = counted(plan.sweep.budget.trials, "trial")
+    length = "a length that fits budget.time" if plan.is_provisional else f"{plan.schedule.images:,} images"
     say(
-        f"Sweep {plan.sweep.name}: up to {trials} of {plan.schedule.images:,} images "
+        f"Sweep {plan.sweep.name}: up to {trials} of {length} "
         f"over {counted(len(plan.space.layouts), 'layout')}, on {count_ranks(plan.capacity, plan.hardware.device)}"
     )
     classes = counted(len(dataset.classes), "class", "classes")
@@ -34,7 +35,7 @@ def result_table(plan: Plan, trials: Sequence[Trial], ranking: Ranking) -> str:
         ["", "", "" if on_gpus else "CPU", "global", "", "", "", "images", "peak", "predicted"],
         ["", "trial", "GPUs" if on_gpus else "ranks", "batch", "subdiv", "rate", "mAP@0.5", "/s", "MiB", measure],
     ]
-    shown = [(trial.role, trial) for trial in trials if trial.role != "search"]
+    shown = [(trial.role, trial) for trial in trials if trial.role in ("baseline", "linear")]
     for label, trial in [*shown, *([("best", ranking.best)] if ranking.best else [])]:
         finished = trial.status == "finished"
         predicted = getattr(ranking.projections.get(trial.layout), goal, None) if finished else None

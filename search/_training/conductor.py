@@ -43,8 +43,7 @@ class TrainingConductor(Conductor):
         notify: Callable[[Trial], None],
         backup: Backup | None = None,
     ) -> None:
-        super().__init__(plan, record, results, notify, backup)
-        self._queue = _Queue(plan, record)
+        super().__init__(plan, record, results, notify, backup, _Queue)
 
     def receive(self, trial_id: str, report: Report | Lost) -> bool:
         """After a return to a checkpoint, an evaluation keeps its first weights, as it keeps its first score."""

@@ -48,6 +48,9 @@ class _Run(Run):
         self._display = TrainingDisplay(plan, record)
         self._conductor = TrainingConductor(plan, record, results, self._display.notify, backup)
 
+    def _is_unsurveyed(self) -> bool:
+        return False
+
     def _greet(self) -> None:
         if self._record.trials:
             ended = self._conductor.exhausted

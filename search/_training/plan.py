@@ -64,10 +64,16 @@ def narrowed(inputs: Inputs, winner: Winner, earlier: Mapping[str, Any] | None) 
         "recipe": inputs.sweep.recipe.model_copy(update={"gpus": trial.gpus}),
         "search": Search.model_validate(vars(trial.layout)),
         "goal": Goal(),
-        "budget": Budget(trials=1),
+        "budget": Budget(trials=1, confirm_seeds=0),
         "cpus_per_gpu": cpus,
     }
-    facts = {**facts, "controls": {}, "sweep": facts["sweep"] | {"cpus_per_gpu": cpus}}
+    facts = {
+        **facts,
+        "controls": {},
+        "profiles": [],
+        "fitted_images": None,
+        "sweep": facts["sweep"] | {"cpus_per_gpu": cpus},
+    }
     return replace(inputs, sweep=inputs.sweep.model_copy(update=keys)), facts
 
 
@@ -85,7 +91,7 @@ def plan_training(
     plan = replace(
         plan,
         inputs=replace(inputs, sweep=alone.sweep.model_copy(update={"recipe": inputs.sweep.recipe})),
-        controls=(("train", Candidate(trial.layout, trial.lr_factor)),),
+        controls=(("train", Candidate(trial.layout, trial.lr_factor, trial.warmup_factor)),),
         execution=execution_of(inputs, hardware, earlier, [trial.layout], 1, plan.schedule.images),
         warnings=(*inputs.cfg.warnings, *inputs.project.dataset.warnings, *hardware.notes),
     )

@@ -44,6 +44,11 @@ class Architecture:
     def classes(self) -> int:
         return self.heads[-1].classes
 
+    @property
+    def gradient_bytes(self) -> int:
+        """What the ranks add up in each update, in fp32. The biases hardly count."""
+        return 4 * sum(math.prod(layer.kernel_shape) for layer in self.layers if isinstance(layer, Convolution))
+
 
 def read_architecture(cfg: Cfg, size: tuple[int, int] | None = None) -> Architecture:
     """`size` is a width and height to check in place of the cfg's own."""

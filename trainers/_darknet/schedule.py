@@ -76,6 +76,10 @@ class Schedule:
             ema_log_alpha=self.ema_log_alpha and self.ema_log_alpha / ratio,
         )
 
+    def warmed(self, factor: float) -> "Schedule":
+        """With a warm-up of `factor` times the length."""
+        return replace(self, warmup=round(self.warmup * factor))
+
     def snapped(self, global_batch: int) -> "Schedule":
         """With every point moved up to a whole update, which is all that a cfg can express."""
         return self._moved(lambda point: -(-point // global_batch) * global_batch)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from time import perf_counter
 
@@ -13,14 +14,23 @@ from trainers._data.sizes import largest_shape, typical_shapes
 from trainers._data.stream import requests_of
 from trainers._loop.ranks import Group
 from trainers._loop.rig import Rig, naming_a_full_device
-from trainers._loop.validation import rehearse_evaluation
+from trainers._loop.validation import CALIBRATION_IMAGES, rehearse_evaluation
+from trainers._meters.cuda import card_uuid
+from trainers._meters.neighbours import CoreWatch, card_is_shared, cores_are_shared
 
-_WINDOWS = 5
+_WINDOWS, BRIEF_WINDOWS = 5, 3
 _WINDOW_S = 1.0
+# A brief window is shorter than that where it would otherwise cost more than this share of a trial.
+_BRIEF_SHARE, _FEWEST_BRIEF_UPDATES = 1 / 40, 10
+# As many as are suppressed together, which sets an evaluation's memory on a card.
+_EVALUATED_ON_CARD, _EVALUATED_FOR_TIME = 128, 16
+_FORWARD_SHARE = 1 / 3
 
 
-def profile(project: Project, spec: TrialSpec, group: Group) -> Generator[Alive | Started | Profiled, None, None]:
-    """Ends with `Profiled`, or raises `OutOfMemory`.
+def profile(
+    project: Project, spec: TrialSpec, group: Group, brief: bool = False
+) -> Generator[Alive | Started | Profiled, None, None]:
+    """Ends with `Profiled`, or raises `OutOfMemory`. A brief one does not time the network alone.
 
     The rate is 0, which costs the same and cannot diverge, and every layer that ever thaws has thawed.
     """
@@ -29,22 +39,26 @@ def profile(project: Project, spec: TrialSpec, group: Group) -> Generator[Alive 
         shapes = typical_shapes(project)
         yield from rig.start(sorted({largest_shape(project), *shapes}, reverse=True))
         yield rig.started()
-        yield from _Profile(rig, shapes).run()
+        yield from _Profile(rig, shapes).run(brief)
+
+
+def most_brief_updates(spec: TrialSpec) -> float:
+    """In one window."""
+    return max(_FEWEST_BRIEF_UPDATES, _BRIEF_SHARE * spec.schedule.images / spec.layout.global_batch)
 
 
 class _Profile:
     def __init__(self, rig: Rig, shapes: Sequence[Shape]) -> None:
         self._rig, self._shapes = rig, shapes
+        self._on_gpu = rig.group.device.type == "cuda"
 
-    def run(self) -> Iterator[Alive | Profiled]:
-        rig, shapes = self._rig, self._shapes
+    def run(self, brief: bool) -> Iterator[Alive | Profiled]:
+        rig, shapes, group = self._rig, self._shapes, self._rig.group
         self._train([largest_shape(rig.project), *shapes])
-        rehearse_evaluation(rig.learner, rig.project, rig.spec)
-        rounds = math.ceil(_WINDOW_S / self._seconds(lambda: self._train(shapes)))
-        # One round also pays for filling the loader's queue, so the estimate is made again.
-        rounds = math.ceil(_WINDOW_S * rounds / self._seconds(lambda: self._train([*shapes] * rounds)))
+        detection_s = self._evaluate()
+        rounds = self._rounds(brief)
         peak_mib = rig.meters.peak_mib()
-        samples = [rig.sample(shape) for shape in shapes]
+        samples = [] if brief else [rig.sample(shape) for shape in shapes]
         for batch in samples:
             rig.learner.prepare_network_only(batch)
             yield Alive()
@@ -55,12 +69,44 @@ class _Profile:
 
         images = rounds * len(shapes) * rig.spec.layout.global_batch
         whole, alone = [], []
-        for _ in range(_WINDOWS):  # In turns, so that a change in the machine's speed reaches both.
+        cores, began, began_j = CoreWatch(), perf_counter(), rig.meters.monitor.energy_j()
+        # In turns, so that a change in the machine's speed reaches both.
+        for _ in range(BRIEF_WINDOWS if brief else _WINDOWS):
             whole.append(images / self._seconds(lambda: self._train([*shapes] * rounds)))
             yield Alive()
-            alone.append(images / self._seconds(network_only))
-            yield Alive()
-        yield Profiled(tuple(whole), tuple(alone), peak_mib)
+            if not brief:
+                alone.append(images / self._seconds(network_only))
+                yield Alive()
+        joules = (rig.meters.monitor.energy_j() or 0) - (began_j or 0)
+        power_w = sum(group.gather(joules / (perf_counter() - began))) or None
+        shared = cores_are_shared(group.gather(cores.cores()))
+        shared |= any(group.gather(self._on_gpu and card_is_shared(card_uuid(group.device))))
+        # A graph replays its backward pass too.
+        passes = CALIBRATION_IMAGES * (_FORWARD_SHARE if rig.learner.passes.execution == "eager" else 1)
+        eval_s = detection_s + passes / max(whole)
+        yield Profiled(tuple(whole), tuple(alone), peak_mib, power_w, eval_s, shared)
+
+    def _evaluate(self) -> float:
+        """Takes an evaluation's memory, and predicts the seconds that its detection takes."""
+        rig = self._rig
+        val = len(rig.project.dataset.val)
+
+        def detect(count: int) -> None:
+            rehearse_evaluation(rig.learner, rig.project, rig.spec, count)
+
+        if self._on_gpu:  # This also selects the kernels.
+            detect(_EVALUATED_ON_CARD)
+        return self._seconds(lambda: detect(_EVALUATED_FOR_TIME)) * max(1, val / rig.group.size / _EVALUATED_FOR_TIME)
+
+    def _rounds(self, brief: bool) -> int:
+        """How often a window goes through the shapes."""
+        spec, shapes = self._rig.spec, self._shapes
+        most, rounds = most_brief_updates(spec) / len(shapes) if brief else math.inf, 1
+        # One round also pays for filling the loader's queue, so the estimate is made again.
+        for _ in range(1 if brief else 2):
+            seconds = self._seconds(partial(self._train, [*shapes] * rounds))
+            rounds = math.ceil(min(most, _WINDOW_S * rounds / seconds))
+        return rounds
 
     def _train(self, shapes: Sequence[Shape]) -> None:
         """One update at each."""

@@ -129,11 +129,12 @@ class _Trial:
         self._meters.speed.resume()
 
     def _finished(self) -> Finished:
-        weights = self._weights()
+        weights, split = self._weights(), self._project.dataset.test
+        test = validate(self._learner, split, self._spec, self._group) if split and self._spec.score_test else None
         if self._project.recipe.augmentation.random:  # No one input size stands for the trial.
-            return Finished(weights)
+            return Finished(weights, test=test)
         speed = self._group.gather(self._meters.speed.totals.images_per_s or 0)[0]
-        return Finished(weights, network_only_images_per_s(self._rig, speed))
+        return Finished(weights, network_only_images_per_s(self._rig, speed), test)
 
     def _evaluate(self) -> Evaluated | None:
         """None if the batch-norm statistics are not finite."""
@@ -143,7 +144,7 @@ class _Trial:
         began = time.perf_counter()
         if not calibrate(learner, self._stream, spec, self._group):
             return None
-        score = validate(learner, self._project, spec, self._group)
+        score = validate(learner, self._project.dataset.val, spec, self._group)
         seconds = max(self._group.gather(time.perf_counter() - began))
         return Evaluated(learner.images_seen, score, seconds, self._weights() if spec.snapshots else b"", noise)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from trainers._contract import Project, Score, TrialSpec
+from trainers._data.dataset import Split
 from trainers._data.stream import Request, Stream
 from trainers._evaluation.detection import Detections, detect
 from trainers._evaluation.scoring import score
@@ -12,7 +13,7 @@ from trainers._loop.learner import Learner
 from trainers._loop.ranks import Group
 from trainers._network.network import NORM_MOMENTUM
 
-_CALIBRATION_IMAGES = 512
+CALIBRATION_IMAGES = 512
 # More images at once would hardly be faster, and their memory comes on top of a CUDA graph's.
 _MOST_EVALUATED_AT_ONCE = 16
 
@@ -31,7 +32,7 @@ def calibrate(learner: Learner, stream: Stream, spec: TrialSpec, group: Group) -
     if not norms:
         return True
     micro_batch, shape = spec.layout.micro_batch, learner.network.architecture.input
-    firsts = range(0, _CALIBRATION_IMAGES, micro_batch)
+    firsts = range(0, CALIBRATION_IMAGES, micro_batch)
     mine = firsts[group.rank :: group.size]
     statistics = [s for norm in norms for s in (norm.running_mean, norm.running_var) if s is not None]
     pooled = torch.zeros_like(torch.cat(statistics))
@@ -46,23 +47,22 @@ def calibrate(learner: Learner, stream: Stream, spec: TrialSpec, group: Group) -
     return bool(pooled.isfinite().all())
 
 
-def validate(learner: Learner, project: Project, spec: TrialSpec, group: Group) -> Score:
+def validate(learner: Learner, split: Split, spec: TrialSpec, group: Group) -> Score:
     """Each image is detected on exactly one rank, and the first rank scores them all together."""
-    val = project.dataset.val
-    mine = _detect(learner, val.images[group.rank :: group.size], spec)
+    mine = _detect(learner, split.images[group.rank :: group.size], spec)
     shares = group.gather(mine)
     result = None
     if group.rank == 0:
-        detections = [shares[index % group.size][index // group.size] for index in range(len(val))]
-        result = score(val, detections, project.architecture.classes)
+        detections = [shares[index % group.size][index // group.size] for index in range(len(split))]
+        result = score(split, detections, learner.network.architecture.classes)
     first = group.gather(result)[0]
     assert first is not None
     return first
 
 
-def rehearse_evaluation(learner: Learner, project: Project, spec: TrialSpec) -> None:
-    """Takes the memory that the network needs in an evaluation."""
-    _detect(learner, project.dataset.val.images[:_MOST_EVALUATED_AT_ONCE], spec)
+def rehearse_evaluation(learner: Learner, project: Project, spec: TrialSpec, count: int) -> None:
+    """Detects in the first `count` validation images."""
+    _detect(learner, project.dataset.val.images[:count], spec)
 
 
 def _detect(learner: Learner, paths: Sequence[str], spec: TrialSpec) -> list[Detections]:

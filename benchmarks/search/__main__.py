@@ -1,0 +1,158 @@
+"""Replays recorded learning curves through the search and its peers. docs/measurements.md gives the method.
+
+python -m benchmarks.search [--json] [--seeds N] [--network NAME]
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest import mock
+
+import optuna
+
+from benchmarks.search import ours, peers
+from benchmarks.search.grid import DEVELOPMENT, HELD_OUT
+from benchmarks.search.world import BYTES_PER_S, World
+from search._policy.space import Candidate
+
+_MOST_TPE_TRIALS = 100
+_TIMINGS = f"one GPU's are measured; those of 2, 4 and 8 are modelled from them, at {BYTES_PER_S / 1e9:g} GB/s"
+
+Figures = dict[str, Any]
+
+
+def of_ours(world: World, seeds: range) -> Figures:
+    sweeps = [ours.sweep(world, seed) for seed in seeds]
+    searched = [[trial for trial in each.trials if trial.role != "confirm"] for each in sweeps]
+    pruned = [ours.candidate_of(trial) for trials in searched for trial in trials if trial.status == "pruned"]
+    return {
+        **_quality(world, [each.pick for each in sweeps]),
+        "gpu_s": fmean(each.profile_gpu_s + each.trial_gpu_s for each in sweeps),
+        "profile_gpu_s": fmean(each.profile_gpu_s for each in sweeps),
+        "trials": fmean(map(len, searched)),
+        "pruned": len(pruned),
+        "pruned_though_accurate": sum(map(world.is_accurate, pruned)),
+        "rerun_gpu_s": fmean(each.rerun_gpu_s for each in sweeps),
+        "after_reruns": _quality(world, [each.winner for each in sweeps]),
+    }
+
+
+def _quality(world: World, picks: Sequence[Candidate | None]) -> Figures:
+    accurate = [pick for pick in picks if pick and world.is_accurate(pick)]
+    return {
+        "success_rate": fmean(map(world.succeeds, picks)),
+        "accurate_rate": len(accurate) / len(picks),
+        "time_vs_best": fmean(map(world.true_cost, accurate)) / world.true_cost(world.best) if accurate else None,
+    }
+
+
+def _of_steps(world: World, steps: Sequence[peers.Step]) -> Figures:
+    return _quality(world, [pick for _, pick in steps]) | {"gpu_s": fmean(cost for cost, _ in steps)}
+
+
+def to_match(world: World, searches: Sequence[Sequence[peers.Step]], target: Figures) -> Figures:
+    """With the fewest trials that succeed as often as `target`. If no count does, with the one that comes nearest."""
+    counts = [_of_steps(world, steps) | {"trials": n} for n, steps in enumerate(zip(*searches, strict=True), 1)]
+    chosen = max(counts, key=lambda figures: min(figures["success_rate"], target["success_rate"]))
+    alike = min(counts, key=lambda figures: abs(figures["gpu_s"] - target["gpu_s"]))
+    matched = chosen["success_rate"] >= target["success_rate"]
+    return chosen | {"matched": matched, "success_rate_at_our_cost": alike["success_rate"]}
+
+
+def ablations(world: World, seeds: range) -> Figures:
+    """The search without one device at a time."""
+    reports = World.reports
+    short = replace(world.plan, space=replace(world.plan.space, longest_warmup=1))
+    removals: dict[str, Callable[[], AbstractContextManager[object]]] = {
+        "nothing": nullcontext,
+        "noise scale": lambda: mock.patch.object(World, "reports", lambda *given: reports(*given[:-1], False)),
+        "longer warm-up": lambda: mock.patch.object(world, "plan", short),
+        "carrying": lambda: mock.patch("search._policy.proposals._carried", lambda *given: []),
+        "rules and carrying": lambda: mock.patch("search._policy.proposals._starts", lambda *given: []),
+    }
+    figures = {}
+    for name, removed in removals.items():
+        with removed():
+            whole = of_ours(world, seeds)
+        figures[name] = {key: whole[key] for key in ("success_rate", "accurate_rate", "time_vs_best", "gpu_s")}
+    return figures
+
+
+def more_images(world: World) -> float | None:
+    """The best true time among the lengthened runs that are accurate, over the grid's best."""
+    costs = [
+        world.true_cost(candidate, run.length_factor)
+        for run in list(world.runs)
+        for layout in world.plan.space.layouts
+        if run.length_factor > 1 and layout.global_batch == run.global_batch
+        if world.is_accurate(candidate := Candidate(layout, run.lr_factor), run.length_factor)
+    ]
+    return min(costs) / world.true_cost(world.best) if costs else None
+
+
+def compare(world: World, seeds: range) -> Figures:
+    search = of_ours(world, seeds)
+    grid = _of_steps(world, [peers.grid(world, seed) for seed in seeds]) | {"trials": len(world.grid)}
+    # TPE searches with and without the longer warm-up, and the better of the two counts.
+    variants = [
+        to_match(world, [list(peers.tpe_asha(world, seed, _MOST_TPE_TRIALS, warmups)) for seed in seeds], search)
+        | {"warmup_factors": warmups}
+        for warmups in ((1,), (1, 2))
+    ]
+    tpe = min(variants, key=lambda each: (-min(each["success_rate"], search["success_rate"]), each["gpu_s"]))
+    linear = dict(world.plan.controls)["linear"]
+    return {
+        "success_rate": search["success_rate"],
+        "cost_vs_grid": search["gpu_s"] / grid["gpu_s"],
+        "cost_vs_tpe_asha": search["gpu_s"] / tpe["gpu_s"],
+        "rerun_cost_vs_grid": search["rerun_gpu_s"] / grid["gpu_s"],
+        "search": search,
+        "grid": grid,
+        "tpe_asha": tpe,
+        "random": to_match(world, [list(peers.at_random(world, seed)) for seed in seeds], search),
+        "linear": _quality(world, [linear]) | {"true_map50": world.true_map50(linear)},
+        "best": vars(world.best.layout) | {"speedup": world.true_cost(world.baseline) / world.true_cost(world.best)},
+        "ablations": ablations(world, seeds),
+        "more_images_time_vs_best": more_images(world),
+    }
+
+
+def _text(network: str, figures: Figures) -> str:
+    lines = [f"{network}: " + ", ".join(f"{key} {value:.3f}" for key, value in figures.items() if type(value) is float)]
+    rows = {key: figures[key] for key in ("search", "grid", "tpe_asha", "random", "linear")}
+    for name, row in (rows | {f"without {key}": row for key, row in figures["ablations"].items()}).items():
+        shown = (f"{key} {value:.3g}" for key, value in row.items() if isinstance(value, int | float))
+        lines.append(f"  {name:28}{', '.join(shown)}")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--seeds", type=int, default=50, help="search seeds")
+    parser.add_argument("--network", choices=(HELD_OUT, DEVELOPMENT), help="default: both, with the first on top")
+    parser.add_argument("--optimize", choices=("time", "gpu_hours"), default="time")
+    parser.add_argument("--max-map-drop", type=float, default=0.02)
+    arguments = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    results = {}
+    for network in [arguments.network] if arguments.network else [HELD_OUT, DEVELOPMENT]:
+        with tempfile.TemporaryDirectory() as scratch:
+            world = World(network, arguments.optimize, arguments.max_map_drop, Path(scratch))
+        results[network] = compare(world, range(arguments.seeds)) | {"network": network, "device": world.device_name}
+    first, *others = results.values()
+    if arguments.json:
+        about = {"search_seeds": arguments.seeds, "timings": _TIMINGS, "development": others[0] if others else None}
+        print(json.dumps(first | about, indent=2))
+    else:
+        print(*(_text(*each) for each in results.items()), f"Timings: {_TIMINGS}.", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""One sweep by the product's own survey, queue, conductor and verdict, with the world in place of Ray."""
+
+import heapq
+import random
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.search.world import SEARCH_SEEDS, World
+from search._conclusion import Conclusion
+from search._conductor import Conductor
+from search._policy.ranking import rank
+from search._policy.space import Candidate
+from search._ray.profiling import Timing
+from search._record import Record
+from search._survey import survey
+from search._trial import Trial
+from trainers._contract import Profiled, Started, TrialSpec
+from trainers._loop import profile
+
+
+@dataclass(frozen=True)
+class Sweep:
+    pick: Candidate | None
+    """Before the reruns."""
+    winner: Candidate | None
+    profile_gpu_s: float
+    trial_gpu_s: float
+    rerun_gpu_s: float
+    trials: list[Trial]
+
+
+def candidate_of(trial: Trial | None) -> Candidate | None:
+    return trial and Candidate(trial.layout, trial.lr_factor, trial.warmup_factor)
+
+
+class _Profiler:
+    def __init__(self, world: World, chance: random.Random) -> None:
+        self._world, self._chance, self.gpu_s = world, chance, 0.0
+
+    def profile(self, spec: TrialSpec, *, brief: bool) -> Timing:
+        """It is charged for a start, two evaluations, its first updates and its windows."""
+        world, layout = self._world, spec.layout
+        speed, timing = world.timed(layout, self._chance), world.timing(layout)
+        images = (
+            3 * layout.global_batch + profile.BRIEF_WINDOWS * profile.most_brief_updates(spec) * layout.global_batch
+        )
+        self.gpu_s += layout.gpus * (timing["start_up_s"] + 2 * world.eval_s + images / speed)
+        profiled = Profiled((speed,), (), timing["peak_memory_mib"], None, world.eval_s)
+        return Timing(Started(world.device_name, "bf16", "nccl", {}, 81_000), profiled, timing["start_up_s"])
+
+
+def sweep(world: World, seed: int) -> Sweep:
+    chance, plan = random.Random(seed), world.plan
+    plan = replace(plan, inputs=replace(plan.inputs, sweep=plan.sweep.model_copy(update={"seed": seed})))
+    profiler = _Profiler(world, chance)
+    *_, models = survey(plan, profiler, lambda line: None)
+    plan, spent = replace(plan, models=models), {False: 0.0, True: 0.0}
+    with tempfile.TemporaryDirectory() as folder, closing(Record.create(Path(folder), {})) as record:
+        record._database.execute("PRAGMA synchronous = OFF")
+        conductor = Conductor(plan, record, mock.Mock(folder=Path(folder)), lambda trial: None)
+        now, events, order = 0.0, [], count()
+        while not conductor.exhausted:
+            for trial in iter(conductor.start_next, None):
+                candidate = candidate_of(trial)
+                recorded = SEARCH_SEEDS[trial.seed % 2] if trial.rerun_of else world.seed_of(candidate, seed)
+                for seconds, report in world.reports(candidate, recorded, chance, plan.spec(trial).gradient_noise):
+                    heapq.heappush(events, (now + seconds, next(order), trial, seconds, report))
+            now, _, trial, seconds, report = heapq.heappop(events)
+            if record.trial(trial.id).status == "running" and not conductor.receive(trial.id, report):
+                spent[trial.role == "confirm"] += trial.gpus * seconds
+                events = [event for event in events if event[2] is not trial]
+                heapq.heapify(events)
+        trials = record.trials
+    pick, winner = rank(trials, plan.workload, plan.sweep.goal).best, Conclusion.of(plan, trials).ranking.best
+    return Sweep(candidate_of(pick), candidate_of(winner), profiler.gpu_s, spent[False], spent[True], trials)

@@ -1,0 +1,75 @@
+"""Says what a sweep's verdict does not show."""
+
+from collections.abc import Iterator
+
+from search._conclusion import Conclusion
+from search._hardware import count_ranks
+from search._policy.ranking import on_one_path, timed_apart
+from search._policy.space import FEWEST_UPDATES, NEAR
+from search._survey import survey_caveats
+from search._units import counted, duration, some_of
+
+
+def caveats(conclusion: Conclusion, cut_short: str | None) -> list[str]:
+    plan = conclusion.plan
+    notes = [*_gaps(conclusion, cut_short), *survey_caveats(plan), *_edges(conclusion), *_reruns(conclusion)]
+    if plan.schedule.images != plan.workload.images:
+        why = "" if plan.sweep.budget.images else ", to keep budget.time"
+        notes.append(
+            f"Trials and best.weights trained on {plan.schedule.images:,} images{why}; "
+            f"best.cfg has the recipe's {plan.workload.images:,}."
+        )
+    if (limit := plan.sweep.budget.time) is not None and conclusion.cost.time > limit:
+        notes.append(f"The sweep overran its budget.time of {duration(limit)}: controls and begun trials always end.")
+    if plan.hardware.device == "cpu":
+        notes.append("The ranks were CPU processes: their timings say nothing about GPUs.")
+    notes.append("Speed and memory are this trainer's. They were not measured in Darknet.")
+    return notes
+
+
+def _gaps(conclusion: Conclusion, cut_short: str | None) -> Iterator[str]:
+    plan, trials = conclusion.plan, conclusion.trials
+    if cut_short:
+        count = sum(trial.role != "confirm" for trial in trials)
+        yield f"Only {count} of {plan.sweep.budget.trials} trials ran: {cut_short}."
+    roles = {trial.role for trial in trials}
+    unfit = [trial.id for trial in trials if trial.status == "interrupted" and trial.gpus > plan.capacity]
+    unfit += [role for role, control in plan.controls if role not in roles and control.layout.gpus > plan.capacity]
+    if unfit:
+        room = count_ranks(plan.capacity, plan.hardware.device)
+        yield f"These need more than the {room} that were left, and wait for a later run: {', '.join(unfit)}."
+    if crashed := [trial for trial in trials if trial.status == "failed"]:
+        names = ", ".join(f"{trial.id} on {count_ranks(trial.gpus, trial.device)}" for trial in crashed)
+        yield f"These crashed and were not compared; result.json says why: {names}."
+    if apart := timed_apart(trials):
+        yield (
+            f"These ran other code or had another cache than {on_one_path(trials)[0].id}, "
+            f"so their timings were left out; see fallbacks in result.json: {some_of(apart)}."
+        )
+
+
+def _edges(conclusion: Conclusion) -> Iterator[str]:
+    plan, best = conclusion.plan, conclusion.ranking.best
+    if best is None or best.role == "baseline":
+        return
+    low, high = plan.space.lr_factor.low, plan.space.lr_factor.high
+    if low < high and not NEAR * low < best.lr_factor < high / NEAR:
+        end = "low" if best.lr_factor**2 < low * high else "high"
+        yield f"The winner's rate lies at the edge of the range, so a better one may lie past search.lr_factor.{end}."
+    batches = {layout.global_batch for layout in plan.space.layouts}
+    if plan.sweep.goal.optimize != "map" and len(batches) > 1 and best.global_batch >= max(batches):
+        yield "The winner has the largest batch that was searched, so a larger search.global_batch may do better."
+    if best.updates and best.updates < FEWEST_UPDATES:
+        yield f"The winner made only {counted(best.updates, 'update')}, which says little. Raise budget.images."
+
+
+def _reruns(conclusion: Conclusion) -> Iterator[str]:
+    verdict = conclusion.verdict
+    if verdict is None:
+        yield "Nothing was confirmed on fresh seeds, so small differences may be noise."
+    if conclusion.owed:
+        yield "Some reruns did not run, for want of budget.time or of devices. Run again with more to add them."
+    standard = conclusion.ranking.standard
+    reruns = [trial for trial in conclusion.trials if standard and trial.rerun_of == standard.id]
+    if standard and (broken := [trial.id for trial in reruns if trial.status in ("diverged", "oom")]):
+        yield f"These reruns of {standard.id} diverged or ran out of memory, and were left out: {some_of(broken)}."

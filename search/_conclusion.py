@@ -1,0 +1,54 @@
+"""All that follows from a sweep's record: who won, how surely, and at what cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from search._plan import Plan
+from search._policy.economy import front, payback, spent
+from search._policy.proof import Proof, Verdict
+from search._policy.ranking import Projection, Ranking, rank
+from search._trial import Trial
+from search._units import COSTS
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    plan: Plan
+    trials: Sequence[Trial]
+    ranking: Ranking
+    """Its best is the verdict's winner, where there is a verdict."""
+    verdict: Verdict | None
+    owed: bool
+    """Reruns are still due."""
+    cost: Projection
+
+    @classmethod
+    def of(cls, plan: Plan, trials: Sequence[Trial], elapsed_s: float = 0) -> "Conclusion":
+        goal = plan.sweep.goal
+        ranking = rank(trials, plan.workload, goal)
+        proof = Proof(trials, ranking, plan.workload, goal, plan.fresh_seeds)
+        if verdict := proof.verdict():
+            ranking = replace(ranking, best=verdict.winner)
+        cost = spent(trials, plan.models.profiles, elapsed_s, goal)
+        return cls(plan, trials, ranking, verdict, bool(proof.next_round()), cost)
+
+    @property
+    def payback_trainings(self) -> int | None:
+        return payback(self.cost, self.ranking, self.verdict, self.plan.sweep.goal)
+
+    def figures(self) -> dict[str, Any]:
+        """For result.json. CPU ranks use no GPU-hours."""
+        cost, on_gpus = self.cost, self.plan.hardware.device == "cuda"
+        fronts = {measure: front(self.trials, self.ranking.projections, measure) for measure in COSTS}
+        return {
+            "verdict": self.verdict and self.verdict.figures(),
+            "pareto": {measure: [trial.id for trial in trials] for measure, trials in fronts.items()},
+            "spent": {
+                "time_s": cost.time,
+                "gpu_hours": cost.gpu_hours if on_gpus else None,
+                "energy_j": cost.energy,
+                "cost": cost.cost,
+                "payback_trainings": self.payback_trainings,
+            },
+        }

@@ -1,0 +1,46 @@
+"""What a sweep's trials trade against accuracy, what the sweep cost, and when that is paid back."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from search._policy.models import Profile
+from search._policy.proof import Verdict
+from search._policy.ranking import LEAST_MAP50, Projection, Ranking
+from search._sweep_file import Goal
+from search._trial import Trial
+from trainers._contract import Layout
+
+
+def front(trials: Sequence[Trial], projections: Mapping[Layout, Projection], measure: str) -> list[Trial]:
+    """The finished trials that no other beats in both that cost and mAP@0.5, the cheapest first."""
+    costs = [
+        (cost, trial)
+        for trial in trials
+        if trial.role != "confirm" and trial.status == "finished" and (trial.map50 or 0) >= LEAST_MAP50
+        if (cost := getattr(projections.get(trial.layout), measure, None))
+    ]
+    kept: list[Trial] = []
+    for _, trial in sorted(costs, key=lambda pair: (pair[0], -(pair[1].map50 or 0))):
+        if not kept or (trial.map50 or 0) > (kept[-1].map50 or 0):
+            kept.append(trial)
+    return kept
+
+
+def spent(trials: Sequence[Trial], profiles: Sequence[Profile], elapsed_s: float, goal: Goal) -> Projection:
+    """Devices count while a profile or a trial held them. A profile's energy is its power times that time."""
+    seconds = sum(trial.gpus * trial.busy_s for trial in trials) + sum(each.gpus * each.wall_s for each in profiles)
+    joules = sum(trial.energy_j or 0 for trial in trials) + sum((each.power_w or 0) * each.wall_s for each in profiles)
+    price = goal.price_per_gpu_hour
+    return Projection(elapsed_s, seconds / 3600, joules or None, price and price * seconds / 3600)
+
+
+def payback(cost: Projection, ranking: Ranking, verdict: Verdict | None, goal: Goal) -> int | None:
+    """How many whole trainings save what the sweep cost, in the goal's measure. None if the winner saves nothing."""
+    best, standard = ranking.best, ranking.standard
+    if goal.optimize == "map" or best is None or standard is None or best is standard:
+        return None
+    ours, theirs = (getattr(ranking.projections.get(trial.layout), goal.optimize, None) for trial in (best, standard))
+    if theirs and verdict and verdict.deciding.log_gain:
+        ours = theirs / math.exp(verdict.deciding.log_gain.value)
+    total = getattr(cost, goal.optimize)
+    return math.ceil(total / (theirs - ours)) if total and ours and theirs and ours < theirs else None

@@ -1,0 +1,72 @@
+"""Predicts how long trials take, and fits their length and number into `budget.time`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, median_low
+
+from search._policy.models import Models
+from search._trial import Trial
+from trainers._contract import Layout
+
+EVALUATIONS = 4
+"""The most in one trial."""
+USUAL_SEARCH_TRIALS = 6
+"""As many as mostly settle the question."""
+_FEWEST_SEARCH_TRIALS = 2
+_SPARE = 1.1
+CLOSING_S = 20
+"""Kept for the report and MLflow's model."""
+
+
+class Pace:
+    """Trials correct what the profiles predicted."""
+
+    def __init__(self, models: Models, trials: Sequence[Trial] = ()) -> None:
+        self._models = models
+        self._speeds = {trial.layout: trial.images_per_s for trial in trials if trial.is_timed}
+        profiles = list(models.measured.values())
+        timed = [each["eval_s"] for trial in trials for each in trial.evaluations]
+        self.eval_s = median_low(timed or [each.predicted_eval_s for each in profiles] or [0.0])
+        starts = [trial.start_up_s for trial in trials if trial.start_up_s]
+        self.start_up_s = median(starts or [each.start_up_s for each in profiles] or [0.0])
+
+    def trial_s(self, layout: Layout, images: int) -> float:
+        """With a tenth to spare. It is the fixed costs alone where no speed is known."""
+        speed = self._speeds.get(layout) or self._models.images_per_s(layout) or math.inf
+        return _SPARE * (self.start_up_s + images / speed + EVALUATIONS * self.eval_s)
+
+
+@dataclass(frozen=True)
+class Programme:
+    """What a sweep is expected to train: its controls, its search and the reruns of one finalist."""
+
+    controls: Sequence[Layout]
+    """The baseline's is the first."""
+    rivals: Sequence[Layout]
+    search_trials: int
+    seeds: int
+
+    def search_s(self, pace: Pace, images: int, *, per_gpu: bool = False) -> float:
+        """As if no two trials ran side by side."""
+        controls = sum(_seconds(pace, [layout], images, per_gpu) for layout in self.controls)
+        return controls + self.search_trials * _seconds(pace, self.rivals, images, per_gpu)
+
+    def reruns_s(self, pace: Pace, images: int, *, per_gpu: bool = False) -> float:
+        sides = (self.controls[:1], self.rivals) if self.rivals else ()
+        return self.seeds * sum(_seconds(pace, layouts, images, per_gpu) for layouts in sides)
+
+    def images_within(self, seconds: float, pace: Pace, fewest: int, most: int) -> int:
+        """The longest trials that fit. Where those would be too short, fewer of them; but never below `fewest`."""
+        for count in (self.search_trials, min(self.search_trials, _FEWEST_SEARCH_TRIALS)):
+            programme = Programme(self.controls, self.rivals, count, self.seeds)
+            fixed, whole = (programme.search_s(pace, n) + programme.reruns_s(pace, n) for n in (0, most))
+            if whole + CLOSING_S <= seconds:
+                return most
+            if whole > fixed and (images := int(most * (seconds - CLOSING_S - fixed) / (whole - fixed))) >= fewest:
+                return images if count == self.search_trials else fewest
+        return fewest
+
+
+def _seconds(pace: Pace, layouts: Sequence[Layout], images: int, per_gpu: bool) -> float:
+    return fmean([pace.trial_s(layout, images) * (layout.gpus if per_gpu else 1) for layout in layouts] or [0])

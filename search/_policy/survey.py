@@ -1,0 +1,90 @@
+"""Chooses the layouts to profile, and then the few that are worth training."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+
+from search._policy.models import MEMORY_SHARE, Models
+from search._policy.ranking import Projection, Workload
+from search._policy.space import SAFE_MICRO_BATCH
+from search._sweep_file import Goal
+from trainers._contract import Layout
+
+# Seconds of timing cannot resolve less, so within it the plainer layout is taken.
+_TIE = 1.03
+_CRASHES_TO_GIVE_UP = 2
+
+Cost = Callable[[Layout], float]
+
+
+def predicted(models: Models, layout: Layout, workload: Workload, goal: Goal, eval_s: float) -> Projection | None:
+    speed = models.images_per_s(layout)
+    return Projection.of(layout.gpus, speed, eval_s, models.power_w(layout), workload, goal) if speed else None
+
+
+def cost_by(models: Models, workload: Workload, goal: Goal, eval_s: float = 0) -> Cost:
+    """The goal's measure of a layout, or its time where that is unknown. Only the order means anything."""
+
+    def cost(layout: Layout) -> float:
+        # If no profile ran, more GPUs and larger passes are taken to be faster.
+        guess = Projection.of(layout.gpus, layout.gpus * math.sqrt(layout.micro_batch), 0, None, workload, goal)
+        known = predicted(models, layout, workload, goal, eval_s) or guess
+        return getattr(known, goal.optimize, None) or known.time
+
+    return cost
+
+
+def shortlist(layouts: Collection[Layout], baseline: Layout, cost: Cost, *, every_batch: bool = False) -> list[Layout]:
+    """The cheapest layout of each batch, cheapest first. The baseline's is among them if it is among `layouts`.
+
+    A batch that is no cheaper than a smaller one would only make fewer updates, and is left out unless `every_batch`.
+    """
+    costs = {layout: cost(layout) for layout in layouts}
+    by_batch = defaultdict(list)
+    for layout in costs:
+        by_batch[layout.global_batch].append(layout)
+    safe = min(SAFE_MICRO_BATCH, baseline.micro_batch)
+    chosen, to_beat = {baseline} & set(costs), math.inf
+    for batch, alike in sorted(by_batch.items()):
+        for group in filter(None, (alike, [layout for layout in alike if layout.micro_batch >= safe])):
+            least = min(map(costs.__getitem__, group))
+            tied = (layout for layout in group if costs[layout] <= _TIE * least)
+            best = min(tied, key=lambda layout: (layout != baseline, layout.gpus, layout.subdivisions))
+            if every_batch or _TIE * costs[best] < to_beat:
+                chosen.add(best)
+        if batch >= baseline.global_batch:
+            to_beat = min((costs[layout] for layout in chosen if layout.micro_batch >= safe), default=math.inf)
+    return sorted(chosen, key=lambda layout: (costs[layout], layout))
+
+
+def next_to_profile(models: Models, layouts: Collection[Layout], baseline: Layout, cost: Cost) -> Layout | None:
+    """What the models need, and then whatever they put on the shortlist unmeasured. None when that is all done."""
+    if sum(each.status == "failed" for each in models.profiles) >= _CRASHES_TO_GIVE_UP:
+        return None
+    tried = {each.layout for each in models.profiles}
+    if baseline in layouts and baseline not in tried:
+        return baseline
+    fitting = sorted(filter(models.fits, layouts))
+    return next((layout for layout in _wanted(models, fitting, baseline, cost) if layout not in tried), None)
+
+
+def _wanted(models: Models, layouts: list[Layout], baseline: Layout, cost: Cost) -> Iterator[Layout]:
+    """Those of one GPU count come together where they can, since they share their processes."""
+    sizes = {layout.micro_batch for layout in models.measured}
+    home = [layout for layout in layouts if layout.gpus == layouts[0].gpus]
+    if len(sizes) < 2:
+        others = [layout for layout in home if layout.micro_batch not in sizes]
+        roomy = [layout for layout in others if sizes and models.share_of_card(layout) <= MEMORY_SHARE]
+        larger = [layout for layout in roomy if layout.micro_batch > max(sizes)]
+        yield from sorted(larger, key=lambda layout: -layout.micro_batch)
+        yield from sorted(others, key=lambda layout: (layout.micro_batch < max(sizes, default=0), layout.micro_batch))
+    if len(splits := {layout.subdivisions for layout in models.measured}) < 2:
+        others = [layout for layout in home if layout.subdivisions not in splits]
+        yield from sorted(others, key=lambda layout: (layout.micro_batch not in sizes, layout.micro_batch))
+    listed = shortlist(layouts, baseline, cost)
+    counts = {layout.gpus for layout in models.measured}
+    current = models.profiles[-1].gpus if models.profiles else 0
+    for count in sorted({layout.gpus for layout in layouts} - counts):
+        of_count = [layout for layout in layouts if layout.gpus == count]
+        yield from sorted(of_count, key=lambda layout: (layout not in listed, layout.global_batch, layout.subdivisions))
+    yield from sorted(listed, key=lambda layout: (layout.gpus != current, layout))

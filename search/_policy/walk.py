@@ -1,0 +1,104 @@
+"""Decides which layout of the shortlist gets the next trial, and when the question is settled.
+
+The shortlist is a ladder with the cheapest layout on top, and quality tends to fall on the way up. So the search
+looks for the highest step on which some rate meets the mAP condition.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from search._policy.proposals import propose
+from search._policy.ranking import LEAST_MAP50, Ranking, needed_map50
+from search._policy.space import SAFE_MICRO_BATCH, Candidate, Space
+from search._sweep_file import Goal
+from search._trial import Trial
+from trainers._contract import Layout
+
+_MOST_TRIES = 4
+# After two tries, a layout that stays below this share of the needed mAP is given up.
+_HOPELESS = 0.9
+# The walk starts at no more than this many times the baseline's gradient noise scale.
+_NOISE_SCALES = 4
+
+
+class Walk:
+    def __init__(
+        self, space: Space, ladder: Sequence[Layout], trials: Sequence[Trial], ranking: Ranking, goal: Goal, seed: int
+    ) -> None:
+        """`trials` are the controls and the search's."""
+        self._space, self._ladder, self._trials, self._goal, self._seed = space, ladder, trials, goal, seed
+        self._standard, self._needed = ranking.standard, needed_map50(ranking.standard, goal)
+        self._baseline = next((trial for trial in trials if trial.role == "baseline"), None)
+        self._of: dict[Layout, list[Trial]] = defaultdict(list)
+        for trial in trials:
+            self._of[trial.layout].append(trial)
+
+    def candidates(self, *, thorough: bool) -> Iterator[Candidate]:
+        """What is worth training now, the most useful first. `thorough` goes on after the question is settled."""
+        for layout in self._in_question():
+            running = any(trial.status == "running" for trial in self._of[layout])
+            if not running and (candidate := self._next(layout)):
+                yield candidate
+        for layout in self._in_reserve() if thorough else ():
+            if candidate := propose(self._space, layout, self._trials, self._goal, self._seed, closely=True):
+                yield candidate
+
+    def _in_question(self) -> list[Layout]:
+        ladder, baseline = list(self._ladder), self._baseline
+        if self._goal.optimize == "map":  # Every batch gets the same effort.
+            return sorted(ladder, key=lambda layout: len(self._of[layout]))
+        if baseline is None or baseline.status == "running":
+            cheaper = ladder[: ladder.index(baseline.layout)] if baseline and baseline.layout in ladder else ladder
+            return [layout for layout in self._ordered(cheaper) if not self._of[layout]]
+        if self._standard is not baseline and ladder:
+            # What stands in for a failed baseline must be a fair standard, so the safest layout is tuned first.
+            safest = min(ladder, key=lambda layout: abs(layout.global_batch - baseline.global_batch))
+            if self._next(safest):
+                return [safest]
+        leader = self._leader()
+        above = ladder[: ladder.index(leader)] if leader else ladder
+        lost = [layout for layout in above if self._best(layout) is not None and not self._next(layout)]
+        hopeful = [x for x in above if not any(_is_harder(x, other) for other in lost)]
+        # A near pass may be luck, and a better rate would hold up in the reruns.
+        unsure = leader and self._needed + self._goal.max_map_drop / 2 > (self._best(leader) or 0)
+        return [*([leader] if leader and unsure else []), *self._ordered(hopeful)]
+
+    def _in_reserve(self) -> list[Layout]:
+        """The leader and its neighbours on the ladder, in turns, and then the others."""
+        ladder, leader = self._ladder, self._leader()
+        at = ladder.index(leader) if leader else len(ladder) - 1
+        recipe = self._baseline and self._baseline.layout
+
+        def order(step: int) -> tuple[bool, int, int]:
+            aside = abs(step - at) > 1 or (step >= at and ladder[step] == recipe)
+            return aside and self._goal.optimize != "map", len(self._of[ladder[step]]), abs(step - at)
+
+        return [ladder[step] for step in sorted(range(len(ladder)), key=order)]
+
+    def _ordered(self, layouts: list[Layout]) -> list[Layout]:
+        """From the cheapest whose batch the gradient noise can use down, and then up from there."""
+        scale = self._baseline and self._baseline.noise_scale
+        if not scale:
+            return layouts
+        within = [layout for layout in layouts if layout.global_batch <= _NOISE_SCALES * scale]
+        return within + [layout for layout in reversed(layouts) if layout not in within]
+
+    def _leader(self) -> Layout | None:
+        return next((layout for layout in self._ladder if (self._best(layout) or 0) >= self._needed), None)
+
+    def _best(self, layout: Layout) -> float | None:
+        return max((trial.map50 or 0 for trial in self._of[layout] if trial.status == "finished"), default=None)
+
+    def _next(self, layout: Layout) -> Candidate | None:
+        """None once the layout has had its chance."""
+        tries, best = [trial for trial in self._of[layout] if trial.role == "search"], self._best(layout)
+        ended = [trial for trial in tries if trial.status in ("finished", "pruned", "diverged")]
+        hopeless = len(ended) > 1 and best is not None and best < _HOPELESS * self._needed > LEAST_MAP50
+        if hopeless or len(tries) >= _MOST_TRIES:
+            return None
+        return propose(self._space, layout, self._trials, self._goal, self._seed, closely=False)
+
+
+def _is_harder(layout: Layout, other: Layout) -> bool:
+    """It makes fewer updates, and `other` has not failed for a small micro-batch that it is spared."""
+    return layout.global_batch > other.global_batch and other.micro_batch >= min(SAFE_MICRO_BATCH, layout.micro_batch)

@@ -1,0 +1,69 @@
+"""Profiles as many layouts as the plan needs, before anything is trained."""
+
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from search._plan import Plan
+from search._policy.models import MEMORY_SHARE, Models, Profile
+from search._trial import Lost
+from search._units import layout_of, outcome_of, rounded, some_of
+from trainers._contract import Layout
+
+if TYPE_CHECKING:
+    from search._ray.profiling import Profiler
+
+
+def survey(plan: Plan, profiler: "Profiler", say: Callable[[str], None]) -> Iterator[Models]:
+    """The models after each further profile."""
+    models = plan.models
+    while layout := plan.next_to_profile(models):
+        profile = _profile(plan, profiler, layout)
+        say(f"profile       {layout_of(layout, plan.hardware.device)}: {_summary(profile)}")
+        yield (models := Models([*models.profiles, profile]))
+
+
+def survey_caveats(plan: Plan) -> list[str]:
+    """What the profiles ruled out, and what casts doubt on them."""
+    models, device, notes = plan.models, plan.hardware.device, []
+    if shared := [layout_of(each.layout, device) for each in models.profiles if each.busy_neighbour]:
+        notes.append(
+            "Something else was busy on the machine during these profiles, so a fast layout may have been passed over: "
+            f"{some_of([f'({name})' for name in shared])}."
+        )
+    if crashed := [f"({layout_of(each.layout, device)})" for each in models.profiles if each.status == "failed"]:
+        notes.append(f"These profiles crashed; result.json says why: {some_of(crashed)}.")
+    if too_large := [layout.micro_batch for layout in plan.space.layouts if not models.fits(layout)]:
+        room = f"over {MEMORY_SHARE:.0%} of a card" if device == "cuda" else "more memory than there is"
+        largest = f"; {models.largest_micro_batch} was seen to fit" if models.largest_micro_batch else ""
+        notes.append(f"Micro-batches from {min(too_large)} up need {room}, and were left out{largest}.")
+    return notes
+
+
+def _profile(plan: Plan, profiler: "Profiler", layout: Layout) -> Profile:
+    began, spec = time.monotonic(), plan.spec_for(layout, 0.0, plan.sweep.seed)
+    timing = profiler.profile(spec, brief=True)
+    if isinstance(timing, Lost) and timing.status == "failed" and not timing.raised and plan.sweep.recovery.retries:
+        timing = profiler.profile(spec, brief=True)
+    known: dict[str, Any] = vars(layout) | {"wall_s": time.monotonic() - began}
+    if isinstance(timing, Lost):
+        return Profile(**known, status=timing.status, reason=timing.reason)
+    started, profiled, start_up_s = timing
+    return Profile(
+        **known,
+        images_per_s=median(profiled.images_per_s),
+        peak_memory_mib=profiled.peak_memory_mib,
+        card_memory_mib=started.card_memory_mib,
+        power_w=profiled.power_w,
+        predicted_eval_s=profiled.predicted_eval_s,
+        start_up_s=start_up_s,
+        busy_neighbour=profiled.busy_neighbour,
+    )
+
+
+def _summary(profile: Profile) -> str:
+    if profile.status != "finished":
+        return outcome_of(profile.status)
+    neighbour = ", beside a busy neighbour" * profile.busy_neighbour
+    return f"{rounded(profile.images_per_s)} images/s, {rounded(profile.peak_memory_mib)} MiB{neighbour}"
