@@ -42,7 +42,7 @@ def _ample_hardware(inputs: Inputs) -> Hardware:
 
 def _document(plan: Plan) -> dict[str, Any]:
     dataset, layout = plan.inputs.project.dataset, plan.baseline.layout
-    splits = {"train": dataset.train, "val": dataset.val}
+    splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     return {
         "baseline": {
             "gpus": layout.gpus,
@@ -53,7 +53,7 @@ def _document(plan: Plan) -> dict[str, Any]:
         },
         "dataset": {
             "classes": list(dataset.classes),
-            **{name: {"images": len(split), "boxes": len(split.boxes)} for name, split in splits.items()},
+            **{name: split and {"images": len(split), "boxes": len(split.boxes)} for name, split in splits.items()},
         },
         "warnings": list(plan.warnings),
     }
@@ -75,12 +75,12 @@ def _understood(plan: Plan) -> Iterator[str]:
 
 
 def _boxes_by_class(dataset: Dataset) -> Iterator[str]:
-    splits = (dataset.train, dataset.val)
+    splits = dataset.splits.values()
     counts = [np.bincount(split.boxes[:, 0].astype(int), minlength=len(dataset.classes)) for split in splits]
     rows: list[tuple[Any, ...]] = [("images", *map(len, splits)), ("boxes", *(len(split.boxes) for split in splits))]
     rows += [(f"  {name}", *row) for name, *row in zip(dataset.classes[:_MOST_CLASSES_SHOWN], *counts, strict=False)]
     width = max(len(row[0]) for row in rows)
-    yield f"{'':{width}} {'training':>10} {'validation':>10}"
-    yield from (f"{name:{width}} {train:10,} {val:10,}" for name, train, val in rows)
+    yield " " * width + "".join(f" {title:>10}" for title in ("training", "validation", "test")[: len(splits)])
+    yield from (f"{name:{width}}" + "".join(f" {count:10,}" for count in row) for name, *row in rows)
     if (more := len(dataset.classes) - _MOST_CLASSES_SHOWN) > 0:
         yield f"  and {more:,} more"

@@ -31,7 +31,7 @@ def main(cfg: Path, weights: Path, kind: str, data: str | None, out: Path) -> No
             remedy += f"; --format {'onnx-fp16' if kind == 'onnx-int8' else 'onnx'} rounds less"
         cause = f"on {pictures}, {exported.check}"
         raise SweepError(f"{kind} is too far from PyTorch, so nothing was written: {cause}. {remedy}.")
-    images = (*dataset.train.images, *dataset.val.images) if dataset else ()
+    images = [image for split in dataset.splits.values() for image in split.images] if dataset else []
     write_output(out, exported.content, [cfg, weights, *map(Path, [data, *images] if data else [])])
     say(f"Wrote {out}: {kind}, {len(exported.content):,} bytes")
     say(f"Checked against PyTorch on {pictures}: {exported.check}")

@@ -9,6 +9,7 @@ import pytest
 from search._cli import main
 from tests.search.commands import write_sweep
 from tests.support import ROOT, demo_text
+from tests.trainers import datasets
 
 
 @pytest.fixture(autouse=True)
@@ -33,10 +34,25 @@ def test_the_document_says_what_was_understood(tmp_path, capsys, demo_data):
             "classes": ["disc", "square", "triangle"],
             "train": {"images": 600, "boxes": boxes["train"]},
             "val": {"images": 150, "boxes": boxes["val"]},
+            "test": None,
         },
         "warnings": [],
     }
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.cfg", "sweep.yaml"]
+
+
+def test_a_test_split_is_shown_if_there_is_one(tmp_path, capsys):
+    root = datasets.write_yolo(tmp_path / "data")
+    datasets.write_yolo_test(root)
+    datasets.write(write_sweep(tmp_path, ""), "cfg: net.cfg\ndata: data/data.yaml")
+    for key, titles, images in (
+        ("", "validation", "3"),
+        ("test: images/test", "validation       test", "3          4"),
+    ):
+        datasets.write(root / "data.yaml", f"train: images/train\nval: images/val\nnames: [a, b, c]\n{key}")
+        assert main(["check", "sweep.yaml"]) == 0
+        assert f"         training {titles}\nimages         12          {images}\n" in capsys.readouterr().out
+    assert checked(capsys)["dataset"]["test"] == {"images": 4, "boxes": 8}
 
 
 def test_the_plan_is_judged_without_this_machine(tmp_path, capsys):

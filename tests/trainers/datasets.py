@@ -8,6 +8,7 @@ import numpy as np
 NAMES = ("no", "007")
 WIDTH, HEIGHT = 40, 20
 STEMS = {"train": [f"t{index:02}" for index in range(12)], "val": ["v0", "v1", "v2"]}
+TEST_STEMS = ["x0", "x1", "x2", "x3"]
 EDGES = [(0, 4, 2, 24, 12), (1, 20, 10, 30, 20)]
 """Of every image's two boxes: the class, then left, top, right and bottom."""
 BOXES = [[0, 0.35, 0.35, 0.5, 0.5], [1, 0.625, 0.75, 0.25, 0.5]]
@@ -43,9 +44,17 @@ def write_yolo(root):
     return root
 
 
+def write_yolo_test(root):
+    """No key names these files yet."""
+    for stem in TEST_STEMS:
+        write(root / f"images/test/{stem}.jpg", picture(stem))
+        write(root / f"labels/test/{stem}.txt", LABELS)
+    write(root / "test.txt", "".join(f"images/test/{stem}.jpg\n" for stem in TEST_STEMS))
+
+
 def coco(split):
     """With ids that neither start at 0 nor follow each other."""
-    stems = STEMS[split]
+    stems = TEST_STEMS if split == "test" else STEMS[split]
     boxes = [(index, *edges) for index in range(len(stems)) for edges in EDGES]
     return {
         "images": [

@@ -63,7 +63,8 @@ def test_roboflows_paths_lead_one_folder_too_high(tmp_path):
             write(tmp_path / "set" / folder / "labels" / f"{image.stem}.txt", datasets.LABELS)
     text = "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnc: 2\nnames: ['no', '007']"
     path = write(tmp_path / "set" / "data.yaml", text)
-    assert_whole(read_dataset(path), "'../train/images' was relocated", "'../valid/images' was relocated")
+    moves = "'../train/images' was relocated", "'../valid/images' was relocated"
+    assert_whole(read_dataset(path), *moves, "data.yaml:3: the test split is left out: '../test/images' does not exist")
     (tmp_path / "train" / "images").mkdir(parents=True)
     with pytest.raises(InputError, match="holds no images"):
         read_dataset(path)

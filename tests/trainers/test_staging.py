@@ -1,10 +1,13 @@
 """Bringing a dataset to a machine that lacks it."""
 
+import hashlib
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from tests.trainers import datasets
 from trainers._data.reading import read_dataset
 from trainers._data.staging import Manifest, bring
 from trainers._errors import InputError
@@ -47,6 +50,18 @@ def test_missing_or_other_images_are_copied_once(node, harm):
     for _ in range(2):
         assert Manifest.of(node.bring()).hashes == node.manifest.hashes
     assert len(node.fetched) == 750
+
+
+def test_test_images_are_copied_too(tmp_path):
+    root = datasets.write_yolo(tmp_path / "original")
+    datasets.write_yolo_test(root)
+    node = Node(tmp_path, datasets.write(root / "data.yaml", (root / "data.yaml").read_text() + "test: images/test"))
+    shutil.rmtree(tmp_path / "data/images/test")
+    copies = [Path(image).read_bytes() for image in node.bring().test.images]
+    assert copies == list(map(datasets.picture, datasets.TEST_STEMS))
+    others = [hashlib.sha256(datasets.picture(stem)).digest() for stems in datasets.STEMS.values() for stem in stems]
+    without = Manifest.of(replace(node.dataset, test=None))
+    assert without.digest == hashlib.sha256(b"".join(others)).hexdigest() != node.manifest.digest
 
 
 def test_a_copy_that_was_cut_off_or_is_wrong_is_never_used(node):

@@ -43,11 +43,17 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     darknet_gaps: tuple[str, ...] = ()
     """Why Darknet would not get this dataset from the same files, as clauses. Empty if we know of no reason."""
+    test: Split | None = None
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Those that it has, by field name."""
+        return {"train": self.train, "val": self.val} | ({"test": self.test} if self.test else {})
 
     def fingerprint(self) -> str:
         """Covers class names, file names and labels, but neither pixels nor the dataset's location."""
         digest = hashlib.sha256("\n".join(self.classes).encode())
-        for split in (self.train, self.val):
+        for split in self.splits.values():
             names = "\n".join(image.rpartition("/")[2] for image in split.images)
             digest.update(names.encode(errors="surrogateescape") + split.boxes.tobytes())
             digest.update(split.starts.tobytes())

@@ -1,6 +1,7 @@
 """Reads the file that describes a dataset: which classes it has, and where its splits lie."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from trainers import _limits as limits
 from trainers._data.findings import Findings
 from trainers._errors import bad_input
 from trainers._files import is_file, is_folder, split_lines
-from trainers._paths import Folder, Locator, Place, absolute, parent, plain_path
+from trainers._paths import Folder, Locator, Place, absolute, join, parent, plain_path
 from trainers._yaml import YamlFile, read_yaml, spelled
 
 _VALIDATION = ("val", "valid", "validation")
@@ -29,6 +30,10 @@ class Description:
     train: list[str]
     """This and `val` hold folders, lists and COCO files."""
     val: list[str]
+    locate_test: Callable[[], list[str]] = list
+    """Gives the like for the test split, or raises. It is put off, so that it cannot affect the other splits."""
+    test_key: Place | None = None
+    """None if no key names a test split."""
     is_darknet: bool = False
     has_keypoints: bool = False
 
@@ -71,7 +76,18 @@ def _of_darknet(path: Path, findings: Findings) -> Description:
     if names is None and count is not None:
         names = _numbered(count, place, findings)
     train, val = located("train"), located("valid", *_VALIDATION)
-    return Description(path=path, locator=locator, roots=roots, names=names, train=train, val=val, is_darknet=True)
+    test, test_key = entries.get("test", ("", None))
+    return Description(
+        path=path,
+        locator=locator,
+        roots=roots,
+        names=names,
+        train=train,
+        val=val,
+        locate_test=lambda: located("test") if plain_path(test) else [],
+        test_key=test_key,
+        is_darknet=True,
+    )
 
 
 def _darknet_entries(path: Path, findings: Findings) -> dict[str, tuple[str, Place]]:
@@ -151,13 +167,18 @@ def _of_yaml(file: YamlFile, findings: Findings) -> Description:
             raise file.error([key], f"'{key}' is missing or is not a path", remedy)
         return [required(item.value, Place(file.path, item.start_mark.line + 1)) for item in items]
 
+    def first_of(*keys: str) -> list[str]:
+        return next((located(key) for key in keys if file.data.get(key) not in (None, "", [])), [])
+
     return Description(
         path=file.path,
         locator=locator,
         roots=roots,
         names=_yaml_names(file, locator, roots, findings),
         train=located("train"),
-        val=next((located(key) for key in _VALIDATION if file.data.get(key) not in (None, "", [])), []),
+        val=first_of(*_VALIDATION),
+        locate_test=lambda: first_of("test"),
+        test_key=Place(file.path, file.line("test")) if "test" in file.data else None,
         has_keypoints="kpt_shape" in file.data,
     )
 
@@ -191,18 +212,22 @@ def _of_folder(path: Path, findings: Findings) -> Description:
     if described := _only_file(folder, r"data(set)?\.ya?ml|.*\.data"):
         return read_description(Path(described), findings)
     images = locator.listed(folder.folder("images") or folder.path)
-    train = val = None
+    train = val = test = None
     if (sets := folder.folder("ImageSets")) and (main := locator.listed(sets).folder("Main")):
         lists = locator.listed(main)
         train = lists.file("train.txt") or lists.file("trainval.txt")
         val = (lists.file("train.txt") and lists.file("val.txt")) or lists.file("test.txt")
+        test = lists.file("test.txt")
     if not train and (annotations := folder.folder("annotations")):
         train, val = (_only_file(locator.listed(annotations), rf"(instances_)?{s}\w*\.json") for s in ("train", "val"))
         train = train or (None if val else _only_file(locator.listed(annotations), r"instances_\w+\.json"))
+        tests = _files_like(locator.listed(annotations), r"(instances_)?test[\w-]*\.json")
+        test = join(annotations, tests[0]) if len(tests) == 1 else None
     ways = [(holder.folder, year) for year in ("", "2017", "2014") for holder in (folder, images)]
     for find, ending in (*ways, (folder.file, ".txt")):
         if not train:
             train, val = find(f"train{ending}"), next(filter(None, (find(s + ending) for s in _VALIDATION)), None)
+            test = find(f"test{ending}")
     names = _only_file(folder, r"classes\.txt|.*\.names")
     return Description(
         path=path,
@@ -211,11 +236,16 @@ def _of_folder(path: Path, findings: Findings) -> Description:
         names=_read_names(names, None, findings) if names else None,
         train=[train or folder.folder("JPEGImages") or images.path],
         val=[val] if train and val else [],
+        locate_test=lambda: [test] if train and test and test not in (train, val) else [],
     )
 
 
+def _files_like(folder: Folder, pattern: str) -> list[str]:
+    return sorted(name for name in folder.files if re.fullmatch(pattern, name, re.I) and not name.startswith("."))
+
+
 def _only_file(folder: Folder, pattern: str) -> str | None:
-    names = sorted(name for name in folder.files if re.fullmatch(pattern, name, re.I) and not name.startswith("."))
+    names = _files_like(folder, pattern)
     if len(names) > 1:
         cause = f"holds both {names[0]} and {names[1]}"
         raise bad_input(folder.path, None, cause, "Name a .data or data.yaml file that says which files to use")

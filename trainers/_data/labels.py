@@ -37,12 +37,13 @@ class Classes:
 
     def __init__(self, names: Sequence[str] | None) -> None:
         self.are_given = names is not None
+        self.are_final = self.are_given
         self.names = list(names or ())
         self._numbers = {class_key(name): index for index, name in reversed(list(enumerate(self.names)))}
 
     def number(self, name: str) -> int:
         if name not in self._numbers:
-            if self.are_given:
+            if self.are_final:
                 raise Unusable(Kind(f"names the class '{name[:60]}', which the dataset lacks", "Add it to 'names'"))
             self._numbers[name] = len(self.names)
             self.names.append(name)

@@ -15,7 +15,7 @@ from trainers._data.findings import Findings, Kind, Tally
 from trainers._data.labels import Classes
 from trainers._data.listing import Listing
 from trainers._data.splits import Sample, SplitReader
-from trainers._errors import bad_input
+from trainers._errors import InputError, bad_input
 from trainers._files import read_bytes
 from trainers._paths import Locator, Place, parent
 
@@ -23,6 +23,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 5000
 # Not the sweep's seed: `eval`, and sweeps with other seeds, must score on the same images.
 _HOLD_OUT_SEED = b"0"
 _LEAKED = Kind("is also a training image, or a copy of one", "Keep each in one split", "this flatters mAP")
+_LEAKED_INTO_TEST = _LEAKED._replace(cause="is also a training or validation image, or a copy of one")
 
 
 def read_dataset(path: Path) -> Dataset:
@@ -40,16 +41,62 @@ def read_dataset(path: Path) -> Dataset:
         train, val = readers[0].read("training "), readers[1].read("validation ")
     else:
         train, val = _hold_out(readers[0].read(""), description.path, findings)
-    _find_leaks(train, val, findings)
-    splits = [Split.of([(sample.image, sample.boxes) for sample in samples]) for samples in (train, val)]
-    names = classes.names if classes.are_given else _sort_classes(classes.names, splits)
-    _find_untrained(names, splits, description.path, findings)
+    _report_leaks(_copies(train, val), _LEAKED, len(val), "validation images", findings)
     if not description.is_darknet:
         findings.gaps.add("it has no .data file")
     if description.locator.moves:
         findings.gaps.add("some paths had to be relocated")
+    # The test split adds neither a gap, since Darknet does not read it, nor a class.
+    gaps, classes.are_final = tuple(sorted(findings.gaps)), True
+    test = _test_if_usable(description, classes, [*train, *val], findings)
+    splits = [Split.of([(one.image, one.boxes) for one in samples]) for samples in (train, val, test) if samples]
+    names = classes.names if classes.are_given else _sort_classes(classes.names, splits)
+    _find_untrained(names, splits, description.path, findings)
     warnings = tuple(dict.fromkeys(findings.warnings))
-    return Dataset(tuple(names), splits[0], splits[1], warnings, tuple(sorted(findings.gaps)))
+    return Dataset(tuple(names), splits[0], splits[1], warnings, gaps, splits[2] if test else None)
+
+
+def _test_if_usable(
+    description: Description, classes: Classes, seen: Sequence[Sample], findings: Findings
+) -> list[Sample]:
+    """What would be an error in another split costs only this one, and replaces all other warnings about it."""
+    before = len(findings.warnings)
+    try:
+        return _read_test(description, classes, seen, findings)
+    except InputError as error:
+        del findings.warnings[before:]
+        if key := description.test_key:
+            why = str(error).removeprefix(f"{key}: ")
+            findings.warn(key, f"the test split is left out: {why} Or remove 'test'.")
+        return []
+
+
+def _read_test(description: Description, classes: Classes, seen: Sequence[Sample], findings: Findings) -> list[Sample]:
+    # A move that another split has made too is meant.
+    meant = {move[:2] for move in description.locator.moves}
+    if not (sources := description.locate_test()):
+        return []
+    listing = Listing(sources, description, findings)
+    shared = [sample.image for sample in seen if sample.image in listing.images]
+    for written, found, place in description.locator.moves:
+        if (written, found) not in meant and (
+            found in description.train + description.val or any(image.startswith(f"{found}/") for image in shared)
+        ):
+            raise _stand_in(written, found, place)
+    _refuse_repeats(len(shared), len(listing.images), sources[0])
+    reader = SplitReader(listing, description, classes, findings)
+    reader.require_labels("test ")
+    test = reader.read("test ")
+    leaks = _copies(seen, test)
+    _refuse_repeats(len(leaks), len(test), sources[0])
+    _report_leaks(leaks, _LEAKED_INTO_TEST, len(test), "test images", findings)
+    return test
+
+
+def _refuse_repeats(count: int, total: int, source: str) -> None:
+    if 2 * count > total:
+        cause = f"repeats training or validation images ({count:,} of {total:,} test images)"
+        raise bad_input(source, None, cause, "Name images that no other split has")
 
 
 def _refuse_stand_ins(listings: Sequence[Listing], locator: Locator) -> None:
@@ -62,8 +109,12 @@ def _refuse_stand_ins(listings: Sequence[Listing], locator: Locator) -> None:
     counts = Counter(move[:2] for move in locator.moves)
     for written, found, place in reversed(locator.moves):
         if counts[written, found] == 1 and found != locator.home and shared[0].startswith(f"{found}/"):
-            cause = f"'{written[:200]}' does not exist, and its nearest match, {found}, holds the other split's images"
-            raise bad_input(*place, cause, "Correct the path")
+            raise _stand_in(written, found, place)
+
+
+def _stand_in(written: str, found: str, place: Place) -> InputError:
+    cause = f"'{written[:200]}' does not exist, and its nearest match, {found}, holds the other split's images"
+    return bad_input(*place, cause, "Correct the path")
 
 
 def _refuse_unlike_categories(listings: Sequence[Listing], description: Description) -> None:
@@ -101,9 +152,10 @@ def _hold_out(samples: Sequence[Sample], path: Path, findings: Findings) -> tupl
     return [one for one in samples if one.image not in held], [one for one in samples if one.image in held]
 
 
-def _find_leaks(train: Sequence[Sample], val: Sequence[Sample], findings: Findings) -> None:
+def _copies(seen: Sequence[Sample], samples: Sequence[Sample]) -> list[str]:
+    """The images of `samples` that are in `seen`, under any name."""
     marked: dict[tuple[int, int], set[str]] = defaultdict(set)
-    for sample in train:
+    for sample in seen:
         marked[sample.picture.mark].add(sample.image)
 
     def digest(image: str) -> bytes:
@@ -113,11 +165,18 @@ def _find_leaks(train: Sequence[Sample], val: Sequence[Sample], findings: Findin
     def digests(mark: tuple[int, int]) -> set[bytes]:
         return set(map(digest, marked[mark]))
 
+    return [
+        image
+        for image, picture, _ in samples
+        if picture.mark in marked and (image in marked[picture.mark] or digest(image) in digests(picture.mark))
+    ]
+
+
+def _report_leaks(images: Sequence[str], kind: Kind, total: int, unit: str, findings: Findings) -> None:
     leaks = Tally()
-    for image, picture, _ in val:
-        if picture.mark in marked and (image in marked[picture.mark] or digest(image) in digests(picture.mark)):
-            leaks.add(_LEAKED, Place(image))
-    findings.warnings += leaks.summarise(len(val), "validation images")
+    for image in images:
+        leaks.add(kind, Place(image))
+    findings.warnings += leaks.summarise(total, unit)
 
 
 def _sort_classes(names: list[str], splits: Sequence[Split]) -> list[str]:

@@ -70,6 +70,13 @@ class SplitReader:
         self._summarise(samples, adjective)
         return samples
 
+    def require_labels(self, adjective: str) -> None:
+        """Refuses, without opening an image, a split in which most have no label file."""
+        images = self._listing.images
+        bare = [image for image, annotation in images.items() if not (annotation or self._pairing.label_files(image))]
+        if 2 * len(bare) > len(images):
+            raise _unlabelled(bare[0], len(bare), len(images), adjective)
+
     def _summarise(self, samples: Sequence[Sample], adjective: str) -> None:
         label_faults, findings = self._listing.label_faults, self._findings
         findings.warnings += self._faults.summarise(self._listing.entries, f"{adjective}images")
@@ -84,9 +91,7 @@ class SplitReader:
             findings.gaps.add("some bad images or labels were left out")
         if 2 * (unlabelled := self._faults.counts[_UNLABELLED]) > len(samples):
             first = next(sample.image for sample in samples if not self._pairing.label_files(sample.image))
-            raise bad_input(
-                first, None, f"has no label file ({unlabelled:,} of {len(samples):,} {adjective}images)", _WHERE
-            )
+            raise _unlabelled(first, unlabelled, len(samples), adjective)
         if not any(len(sample.boxes) for sample in samples):
             cause = f"neither this nor any other of the {adjective}images has a box"
             raise bad_input(next(iter(self._listing.images)), None, cause, "Check that the label files are not empty")
@@ -134,6 +139,10 @@ class SplitReader:
             if turned:
                 return None
         return self._boxes.of_annotation(annotation, picture)
+
+
+def _unlabelled(first: str, count: int, total: int, adjective: str) -> InputError:
+    return bad_input(first, None, f"has no label file ({count:,} of {total:,} {adjective}images)", _WHERE)
 
 
 def _inspected(images: Sequence[str]) -> Iterator[Picture | Kind]:

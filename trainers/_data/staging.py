@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trainers._data.dataset import Dataset
+from trainers._data.dataset import Dataset, Split
 from trainers._errors import InputError, bad_input
 from trainers._files import read_bytes
 
@@ -30,7 +30,7 @@ class Manifest:
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Manifest":
-        paths = tuple(dict.fromkeys(dataset.train.images + dataset.val.images))
+        paths = tuple(dict.fromkeys(image for split in dataset.splits.values() for image in split.images))
         sizes, hashes = zip(*_identify(paths), strict=True)
         return cls(paths, sizes, hashes)
 
@@ -65,8 +65,12 @@ def bring(
         except OSError as error:
             raise _no_room(cache, str(error.strerror)) from error
     places = {path: str(_place(folder, index, path)) for index, path in enumerate(manifest.paths)}
-    train, val = (replace(s, images=tuple(places[path] for path in s.images)) for s in (dataset.train, dataset.val))
-    return replace(dataset, train=train, val=val)
+
+    def copied(split: Split) -> Split:
+        return replace(split, images=tuple(places[path] for path in split.images))
+
+    test = copied(dataset.test) if dataset.test else None
+    return replace(dataset, train=copied(dataset.train), val=copied(dataset.val), test=test)
 
 
 def _identify(paths: Sequence[str]) -> list[tuple[int, bytes]]:
