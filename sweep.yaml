@@ -11,4 +11,6 @@ goal:
   optimize: time
   max_map_drop: 0.02
 budget:
-  trials: 8
+  trials: 6
+  images: 6400  # half of the recipe
+  confirm_seeds: 3

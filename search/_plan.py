@@ -64,20 +64,23 @@ class Plan:
     def fresh_seeds(self) -> range:
         return range(self.sweep.seed + 1, self.sweep.seed + 1 + self.sweep.budget.confirm_seeds)
 
-    def next_to_profile(self, models: Models) -> Layout | None:
+    def next_to_profile(self, models: Models, everywhere: bool = False) -> Layout | None:
         layouts = [layout for layout in self._contenders if layout.gpus <= self.capacity]
-        return next_to_profile(models, layouts, self.baseline.layout, cost_by(models, self.workload, self.sweep.goal))
+        cost = cost_by(models, self.workload, self.sweep.goal)
+        return next_to_profile(models, layouts, self.baseline.layout, cost, everywhere)
 
     def ladder(self, trials: Sequence[Trial] = ()) -> list[Layout]:
         """The layouts that could win, the cheapest first."""
+        goal = self.sweep.goal
         # Running out of memory at a size that another trial got through was a neighbour's doing.
         fitted = max((trial.layout.micro_batch for trial in trials if trial.status == "finished"), default=0)
         full = {size for trial in trials if trial.status == "oom" and (size := trial.layout.micro_batch) > fitted}
         layouts = [x for x in self._contenders if self.models.fits(x) and not any(x.micro_batch >= n for n in full)]
         # A profile evaluates untrained weights, whose many boxes take longer.
-        eval_s = Pace(self.models, trials).eval_s if any(trial.evaluations for trial in trials) else 0
-        cost = cost_by(self.models, self.workload, self.sweep.goal, eval_s)
-        return shortlist(layouts, self.baseline.layout, cost, every_batch=self.sweep.goal.optimize == "map")
+        baseline = [trial for trial in trials[:1] if trial.evaluations]
+        cost = cost_by(self.models, self.workload, goal, Pace(self.models, baseline).eval_s if baseline else 0)
+        tried = {trial.layout for trial in trials}
+        return shortlist(layouts, self.baseline.layout, cost, tried, every_batch=goal.optimize == "map")
 
     def programme(self, trials: Sequence[Trial] = ()) -> Programme:
         budget, controls, ladder = self.sweep.budget, [each.layout for _, each in self.controls], self.ladder(trials)

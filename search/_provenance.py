@@ -23,11 +23,10 @@ def describe(plan: Plan, manifest: Manifest) -> dict[str, Any]:
     if weights := inputs.project.weights:
         fingerprints["weights_sha256"] = hashlib.sha256(weights.to_bytes()).hexdigest()
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
-    splits = {"train": dataset.train, "val": dataset.val} | ({"test": dataset.test} if dataset.test else {})
     return describe_plan(plan) | {
         "cfg": inputs.cfg.text,
         "classes": list(dataset.classes),
-        "dataset": {name: {"images": len(split), "boxes": len(split.boxes)} for name, split in splits.items()},
+        "dataset": {name: {"images": len(split), "boxes": len(split.boxes)} for name, split in dataset.splits.items()},
         "fingerprints": fingerprints,
         "versions": {name: library.version for name, library in installed.items() if library},
     }

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from search._ray.profiling import Profiler
 
 
-def survey(plan: Plan, profiler: "Profiler", say: Callable[[str], None]) -> Iterator[Models]:
+def survey(plan: Plan, profiler: "Profiler", say: Callable[[str], None], everywhere: bool = False) -> Iterator[Models]:
     """The models after each further profile."""
     models = plan.models
-    while layout := plan.next_to_profile(models):
+    while layout := plan.next_to_profile(models, everywhere):
         profile = _profile(plan, profiler, layout)
         say(f"profile       {layout_of(layout, plan.hardware.device)}: {_summary(profile)}")
         yield (models := Models([*models.profiles, profile]))

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -57,12 +58,13 @@ def _of_steps(world: World, steps: Sequence[peers.Step]) -> Figures:
 
 
 def to_match(world: World, searches: Sequence[Sequence[peers.Step]], target: Figures) -> Figures:
-    """With the fewest trials that succeed as often as `target`. If no count does, with the one that comes nearest."""
+    """With the fewest trials that succeed as often as `target`. If no count does, with the most: a lower bound."""
     counts = [_of_steps(world, steps) | {"trials": n} for n, steps in enumerate(zip(*searches, strict=True), 1)]
-    chosen = max(counts, key=lambda figures: min(figures["success_rate"], target["success_rate"]))
+    chosen = next((each for each in counts if each["success_rate"] >= target["success_rate"]), counts[-1])
     alike = min(counts, key=lambda figures: abs(figures["gpu_s"] - target["gpu_s"]))
     matched = chosen["success_rate"] >= target["success_rate"]
-    return chosen | {"matched": matched, "success_rate_at_our_cost": alike["success_rate"]}
+    rates = {"success_rate_at_our_cost": alike["success_rate"], "most_success": max(x["success_rate"] for x in counts)}
+    return chosen | {"matched": matched} | rates
 
 
 def ablations(world: World, seeds: range) -> Figures:
@@ -99,13 +101,13 @@ def more_images(world: World) -> float | None:
 def compare(world: World, seeds: range) -> Figures:
     search = of_ours(world, seeds)
     grid = _of_steps(world, [peers.grid(world, seed) for seed in seeds]) | {"trials": len(world.grid)}
-    # TPE searches with and without the longer warm-up, and the better of the two counts.
+    # TPE searches with and without the longer warm-up and the first rung, and the best of the four counts.
     variants = [
-        to_match(world, [list(peers.tpe_asha(world, seed, _MOST_TPE_TRIALS, warmups)) for seed in seeds], search)
-        | {"warmup_factors": warmups}
-        for warmups in ((1,), (1, 2))
+        to_match(world, [list(peers.tpe_asha(world, seed, _MOST_TPE_TRIALS, *way)) for seed in seeds], search)
+        | {"warmup_factors": way[0], "first_rung": way[1] / 4}
+        for way in product(((1,), (1, 2)), (1, 2))
     ]
-    tpe = min(variants, key=lambda each: (-min(each["success_rate"], search["success_rate"]), each["gpu_s"]))
+    tpe = min(variants, key=lambda each: (not each["matched"], each["gpu_s"]))
     linear = dict(world.plan.controls)["linear"]
     return {
         "success_rate": search["success_rate"],

@@ -65,11 +65,11 @@ def at_random(world: World, seed: int) -> Iterator[Step]:
         yield search.step()
 
 
-def tpe_asha(world: World, seed: int, trials: int, warmups: tuple[float, ...]) -> Iterator[Step]:
+def tpe_asha(world: World, seed: int, trials: int, warmups: tuple[float, ...], first_rung: int) -> Iterator[Step]:
     """Stock TPE and successive halving, after the baseline. A trial that is accurate enough scores its gain plus 1."""
     search, plan = _Search(world, seed), world.plan
     baseline = search.train(world.baseline)
-    pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2)
+    pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=first_rung, reduction_factor=2)
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed), pruner=pruner)
 
     def cost(trial: Trial) -> float:

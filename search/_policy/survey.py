@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from itertools import pairwise
 
 from search._policy.models import MEMORY_SHARE, Models
 from search._policy.ranking import Projection, Workload
@@ -13,6 +14,8 @@ from trainers._contract import Layout
 # Seconds of timing cannot resolve less, so within it the plainer layout is taken.
 _TIE = 1.03
 _CRASHES_TO_GIVE_UP = 2
+# Between two profiled micro-batches, as a ratio.
+_WIDEST_GAP = 4
 
 Cost = Callable[[Layout], float]
 
@@ -34,7 +37,9 @@ def cost_by(models: Models, workload: Workload, goal: Goal, eval_s: float = 0) -
     return cost
 
 
-def shortlist(layouts: Collection[Layout], baseline: Layout, cost: Cost, *, every_batch: bool = False) -> list[Layout]:
+def shortlist(
+    layouts: Collection[Layout], baseline: Layout, cost: Cost, tried: Collection[Layout] = (), every_batch: bool = False
+) -> list[Layout]:
     """The cheapest layout of each batch, cheapest first. The baseline's is among them if it is among `layouts`.
 
     A batch that is no cheaper than a smaller one would only make fewer updates, and is left out unless `every_batch`.
@@ -49,7 +54,7 @@ def shortlist(layouts: Collection[Layout], baseline: Layout, cost: Cost, *, ever
         for group in filter(None, (alike, [layout for layout in alike if layout.micro_batch >= safe])):
             least = min(map(costs.__getitem__, group))
             tied = (layout for layout in group if costs[layout] <= _TIE * least)
-            best = min(tied, key=lambda layout: (layout != baseline, layout.gpus, layout.subdivisions))
+            best = min(tied, key=lambda x: (x != baseline, x not in tried, x.gpus, x.subdivisions))
             if every_batch or _TIE * costs[best] < to_beat:
                 chosen.add(best)
         if batch >= baseline.global_batch:
@@ -57,18 +62,25 @@ def shortlist(layouts: Collection[Layout], baseline: Layout, cost: Cost, *, ever
     return sorted(chosen, key=lambda layout: (costs[layout], layout))
 
 
-def next_to_profile(models: Models, layouts: Collection[Layout], baseline: Layout, cost: Cost) -> Layout | None:
-    """What the models need, and then whatever they put on the shortlist unmeasured. None when that is all done."""
+def next_to_profile(
+    models: Models, layouts: Collection[Layout], baseline: Layout, cost: Cost, everywhere: bool = False
+) -> Layout | None:
+    """What the models need, and then whatever they put on the shortlist unmeasured. None when that is all done.
+
+    With `everywhere`, the models must also be right about the layouts that cannot win.
+    """
     if sum(each.status == "failed" for each in models.profiles) >= _CRASHES_TO_GIVE_UP:
         return None
     tried = {each.layout for each in models.profiles}
     if baseline in layouts and baseline not in tried:
         return baseline
     fitting = sorted(filter(models.fits, layouts))
-    return next((layout for layout in _wanted(models, fitting, baseline, cost) if layout not in tried), None)
+    return next(
+        (layout for layout in _wanted(models, fitting, baseline, cost, everywhere) if layout not in tried), None
+    )
 
 
-def _wanted(models: Models, layouts: list[Layout], baseline: Layout, cost: Cost) -> Iterator[Layout]:
+def _wanted(models: Models, layouts: list[Layout], baseline: Layout, cost: Cost, everywhere: bool) -> Iterator[Layout]:
     """Those of one GPU count come together where they can, since they share their processes."""
     sizes = {layout.micro_batch for layout in models.measured}
     home = [layout for layout in layouts if layout.gpus == layouts[0].gpus]
@@ -78,6 +90,8 @@ def _wanted(models: Models, layouts: list[Layout], baseline: Layout, cost: Cost)
         larger = [layout for layout in roomy if layout.micro_batch > max(sizes)]
         yield from sorted(larger, key=lambda layout: -layout.micro_batch)
         yield from sorted(others, key=lambda layout: (layout.micro_batch < max(sizes, default=0), layout.micro_batch))
+    if everywhere and sizes:
+        yield from _filling(home, sorted(sizes))
     if len(splits := {layout.subdivisions for layout in models.measured}) < 2:
         others = [layout for layout in home if layout.subdivisions not in splits]
         yield from sorted(others, key=lambda layout: (layout.micro_batch not in sizes, layout.micro_batch))
@@ -88,3 +102,13 @@ def _wanted(models: Models, layouts: list[Layout], baseline: Layout, cost: Cost)
         of_count = [layout for layout in layouts if layout.gpus == count]
         yield from sorted(of_count, key=lambda layout: (layout not in listed, layout.global_batch, layout.subdivisions))
     yield from sorted(listed, key=lambda layout: (layout.gpus != current, layout))
+
+
+def _filling(layouts: list[Layout], sizes: list[int]) -> Iterator[Layout]:
+    """Both ends of the micro-batches, and the middle of each wide gap between the profiled `sizes`."""
+    ordered = sorted(layouts, key=lambda layout: layout.micro_batch)
+    yield from (x for x in (*ordered[:1], *ordered[-1:]) if not sizes[0] <= x.micro_batch <= sizes[-1])
+    for low, high in pairwise(sizes):
+        inside = [layout for layout in ordered if low < layout.micro_batch < high]
+        if inside and high > _WIDEST_GAP * low:
+            yield min(inside, key=lambda layout: abs(math.log(layout.micro_batch**2 / (low * high))))

@@ -15,6 +15,8 @@ from search._trial import Trial
 from trainers._contract import Layout
 
 _MOST_TRIES = 4
+# So many of the top steps may begin beside the baseline, before there is a standard to meet.
+_EARLY_STEPS = 2
 # After two tries, a layout that stays below this share of the needed mAP is given up.
 _HOPELESS = 0.9
 # The walk starts at no more than this many times the baseline's gradient noise scale.
@@ -49,7 +51,7 @@ class Walk:
             return sorted(ladder, key=lambda layout: len(self._of[layout]))
         if baseline is None or baseline.status == "running":
             cheaper = ladder[: ladder.index(baseline.layout)] if baseline and baseline.layout in ladder else ladder
-            return [layout for layout in self._ordered(cheaper) if not self._of[layout]]
+            return [layout for layout in cheaper[:_EARLY_STEPS] if not self._of[layout]]
         if self._standard is not baseline and ladder:
             # What stands in for a failed baseline must be a fair standard, so the safest layout is tuned first.
             safest = min(ladder, key=lambda layout: abs(layout.global_batch - baseline.global_batch))
@@ -64,16 +66,15 @@ class Walk:
         return [*([leader] if leader and unsure else []), *self._ordered(hopeful)]
 
     def _in_reserve(self) -> list[Layout]:
-        """The leader and its neighbours on the ladder, in turns, and then the others."""
-        ladder, leader = self._ladder, self._leader()
-        at = ladder.index(leader) if leader else len(ladder) - 1
-        recipe = self._baseline and self._baseline.layout
-
-        def order(step: int) -> tuple[bool, int, int]:
-            aside = abs(step - at) > 1 or (step >= at and ladder[step] == recipe)
-            return aside and self._goal.optimize != "map", len(self._of[ladder[step]]), abs(step - at)
-
-        return [ladder[step] for step in sorted(range(len(ladder)), key=order)]
+        """The leader and its neighbours on the ladder, in turns, and then the others that could win."""
+        ladder, leader, baseline = list(self._ladder), self._leader(), self._baseline
+        if self._goal.optimize == "map":
+            return self._in_question()
+        at = ladder.index(leader) if leader else 0
+        if baseline and baseline.layout in ladder[1:] and (baseline.status == "running" or self._standard is baseline):
+            ladder = ladder[: ladder.index(baseline.layout)]
+        steps = sorted(range(len(ladder)), key=lambda n: (abs(n - at) > 1, len(self._of[ladder[n]]), abs(n - at)))
+        return [ladder[step] for step in steps]
 
     def _ordered(self, layouts: list[Layout]) -> list[Layout]:
         """From the cheapest whose batch the gradient noise can use down, and then up from there."""

@@ -18,7 +18,7 @@ def test_a_trial_follows_an_out_of_memory_and_resumes_after_a_kill(tmp_path):
     too_many = 2 ** (torch.cuda.get_device_properties(0).total_memory // (FILTERS * 32 * 32 * 2)).bit_length()
     keys = (
         f"search: {{gpus: 1, global_batch: [64, {too_many}], subdivisions: 1}}\n"
-        f"budget: {{trials: 3, images: {too_many}}}\nrecovery: {{checkpoint_interval: 1s}}\n"
+        f"budget: {{trials: 3, images: {too_many}, confirm_seeds: 0}}\nrecovery: {{checkpoint_interval: 1s}}\n"
         "goal: {max_map_drop: 1}  # So nothing is pruned."
     )
     write_sweep(tmp_path, keys, demo_text(filters=FILTERS, batch=64, subdivisions=1, learning_rate=0.0002))
@@ -31,6 +31,7 @@ def test_a_trial_follows_an_out_of_memory_and_resumes_after_a_kill(tmp_path):
     killed, saved = recorded(folder), checkpointed(folder, "t002")
     assert [(trial.status, trial.restarts) for trial in killed] == [("finished", 0), ("oom", 0), ("running", 0)]
     assert "CUDA out of memory" in killed[1].reason
+    assert killed[0].noise_scale > 0
 
     with started(run, tmp_path, ONE_CARD) as command:
         output = command.finish()
@@ -40,6 +41,7 @@ def test_a_trial_follows_an_out_of_memory_and_resumes_after_a_kill(tmp_path):
     assert [trial.ended_at for trial in earlier] == [trial.ended_at for trial in killed[:2]]
     assert (resumed.status, resumed.restarts, resumed.images_seen) == ("finished", 1, too_many)
     assert resumed.code_path == ("graphed", "cuda", 1)
+    assert [each["status"] for each in result_of(folder)["profiles"]] == ["finished", "oom"]
     tracking = result_of(folder)["mlflow"]
     client = MlflowClient(tracking["tracking_uri"])
     runs = client.search_runs([tracking["experiment_id"]])

@@ -26,7 +26,7 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.fixture(autouse=True)
 def short_evaluations(monkeypatch):
-    monkeypatch.setattr(validation, "_CALIBRATION_IMAGES", 16)
+    monkeypatch.setattr(validation, "CALIBRATION_IMAGES", 16)
 
 
 @pytest.fixture

@@ -98,9 +98,9 @@ def test_lagging_statistics_do_not_decide_the_score(alone):
     learner, batches = Learner(project, spec, group), micro_batches(project, 32)
     for _ in range(80):
         learner.update(batches)
-    lagging = validate(learner, project, spec, group)
+    lagging = validate(learner, project.dataset.val, spec, group)
     calibrate(learner, stream_of(project), spec, group)
-    assert validate(learner, project, spec, group).map50 > lagging.map50 + 0.1
+    assert validate(learner, project.dataset.val, spec, group).map50 > lagging.map50 + 0.1
 
 
 def test_evaluations_come_at_their_image_counts_and_do_not_disturb_training(alone):

@@ -1,0 +1,69 @@
+"""Fits the speed and memory models as `plan` does, and holds them against real trials of layouts that it left out.
+
+python -m benchmarks.predictions SWEEP [--layouts N]
+
+One rank, in this process.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.speed.native import only_rank
+from search._inputs import read_inputs
+from search._machine import local_hardware
+from search._plan import make_plan
+from search._ray.profiling import Timing
+from search._survey import survey
+from search._terminal import aligned
+from trainers._contract import Progress, Project, Started, TrialSpec
+from trainers._loop.profile import profile
+from trainers._loop.ranks import Group
+from trainers._loop.trial import train
+
+_TRIAL_S = 3
+
+
+class _Profiler:
+    def __init__(self, project: Project, group: Group) -> None:
+        self._project, self._group = project, group
+
+    def profile(self, spec: TrialSpec, *, brief: bool) -> Timing:
+        began, reports = time.monotonic(), profile(self._project, spec, self._group, brief)
+        started = next(report for report in reports if isinstance(report, Started))
+        start_up_s, [*_, profiled] = time.monotonic() - began, reports
+        return Timing(started, profiled, start_up_s)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sweep", type=Path)
+    parser.add_argument(
+        "--layouts", type=int, default=8, help="how many to try: one per micro-batch, unseen ones first"
+    )
+    arguments = parser.parse_args()
+    inputs = read_inputs(arguments.sweep)
+    plan = make_plan(inputs, local_hardware(inputs.sweep.devices, inputs.file))
+    rows = [["batch", "subdiv", "micro", "images/s", "predicted", "error", "MiB", "predicted", "error"]]
+    with only_rank() as group:
+        *_, models = survey(plan, _Profiler(inputs.project, group), print, everywhere=True)
+        seen = {layout.micro_batch for layout in models.measured}
+        left_out = {x.micro_batch: x for x in sorted(plan.space.layouts, reverse=True) if x not in models.measured}
+        for size in sorted(left_out, key=lambda size: (size in seen, size))[: arguments.layouts]:
+            layout = left_out[size]
+            speed, memory = models.images_per_s(layout), models.peak_memory_mib(layout)
+            # A gentle rate, and as many reports in each second as a trial of a minute has.
+            spec = replace(plan.spec_for(layout, 1e-5, 0), evaluate_at=(round(_TRIAL_S * speed),))
+            reports = train(inputs.project, replace(spec, schedule=spec.schedule.resized(round(60 * speed))), group)
+            last = next(r for r in reports if isinstance(r, Progress) and r.images_seen >= spec.evaluate_at[0])
+            reports.close()
+            rows.append([*map(str, (layout.global_batch, layout.subdivisions, size))])
+            for measured, predicted in ((last.images_per_s, speed), (last.peak_memory_mib, memory)):
+                rows[-1] += [f"{measured:,.0f}", f"{predicted:,.0f}", f"{predicted / measured - 1:+.1%}"]
+            print(*rows[-1], flush=True)
+    print(aligned(rows))
+
+
+if __name__ == "__main__":
+    main()
