@@ -5,6 +5,7 @@ python -m benchmarks.search [--json] [--seeds N] [--network NAME]
 
 import argparse
 import json
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +21,10 @@ import optuna
 from benchmarks.search import ours, peers
 from benchmarks.search.grid import DEVELOPMENT, HELD_OUT
 from benchmarks.search.world import BYTES_PER_S, World
-from search._policy.space import Candidate
+from search._policy import proposals
+from search._policy.space import Candidate, Space
+from search._trial import Trial
+from trainers._contract import Layout
 
 _MOST_TPE_TRIALS = 100
 _TIMINGS = f"one GPU's are measured; those of 2, 4 and 8 are modelled from them, at {BYTES_PER_S / 1e9:g} GB/s"
@@ -67,20 +71,30 @@ def to_match(world: World, searches: Sequence[Sequence[peers.Step]], target: Fig
     return chosen | {"matched": matched} | rates
 
 
+def _carrying(space: Space, layout: Layout, trials: Sequence[Trial], *rest: Any, **options: Any) -> Candidate | None:
+    """Starts from the best rate of the nearest batch that has done well, moved here by the square-root rule."""
+    batch, scores = layout.global_batch, {trial.id: trial.map50 for trial in trials if trial.status == "finished"}
+    good = [trial for trial in trials if trial.id in scores and trial.map50 >= 0.95 * max(scores.values())]
+    teacher = min(good, key=lambda trial: (abs(math.log(trial.global_batch / batch)), -trial.map50), default=None)
+    carried = [teacher.lr_factor * math.sqrt(teacher.global_batch / batch)] if teacher else []
+    with mock.patch.object(proposals, "_starts", return_value=carried + proposals._starts(space, batch)):
+        return proposals.propose(space, layout, trials, *rest, **options)
+
+
 def ablations(world: World, seeds: range) -> Figures:
-    """The search without one device at a time."""
+    """The search without one of its devices, or with one that it lacks."""
     reports = World.reports
     short = replace(world.plan, space=replace(world.plan.space, longest_warmup=1))
-    removals: dict[str, Callable[[], AbstractContextManager[object]]] = {
-        "nothing": nullcontext,
-        "noise scale": lambda: mock.patch.object(World, "reports", lambda *given: reports(*given[:-1], False)),
-        "longer warm-up": lambda: mock.patch.object(world, "plan", short),
-        "carrying": lambda: mock.patch("search._policy.proposals._carried", lambda *given: []),
-        "rules and carrying": lambda: mock.patch("search._policy.proposals._starts", lambda *given: []),
+    changes: dict[str, Callable[[], AbstractContextManager[object]]] = {
+        "as it is": nullcontext,
+        "without the longer warm-up": lambda: mock.patch.object(world, "plan", short),
+        "without the three rules": lambda: mock.patch.object(proposals, "_starts", return_value=[]),
+        "without the noise scale": lambda: mock.patch.object(World, "reports", lambda *x: reports(*x[:-1], False)),
+        "with rates carried over": lambda: mock.patch("search._policy.walk.propose", _carrying),
     }
     figures = {}
-    for name, removed in removals.items():
-        with removed():
+    for name, changed in changes.items():
+        with changed():
             whole = of_ours(world, seeds)
         figures[name] = {key: whole[key] for key in ("success_rate", "accurate_rate", "time_vs_best", "gpu_s")}
     return figures
@@ -128,7 +142,7 @@ def compare(world: World, seeds: range) -> Figures:
 def _text(network: str, figures: Figures) -> str:
     lines = [f"{network}: " + ", ".join(f"{key} {value:.3f}" for key, value in figures.items() if type(value) is float)]
     rows = {key: figures[key] for key in ("search", "grid", "tpe_asha", "random", "linear")}
-    for name, row in (rows | {f"without {key}": row for key, row in figures["ablations"].items()}).items():
+    for name, row in (rows | figures["ablations"]).items():
         shown = (f"{key} {value:.3g}" for key, value in row.items() if isinstance(value, int | float))
         lines.append(f"  {name:28}{', '.join(shown)}")
     return "\n".join(lines)

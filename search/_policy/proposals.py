@@ -11,7 +11,6 @@ import optuna
 from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState, create_trial
 
-from search._policy.ranking import LEAST_MAP50
 from search._policy.space import NEAR, Candidate, Space
 from search._sweep_file import Goal
 from search._trial import Trial
@@ -44,7 +43,7 @@ def propose(
         if low > high:
             continue
         taken = own if low == high else same
-        starts = [min(max(factor, low), high) for factor in _starts(space, layout.global_batch, trials)]
+        starts = [min(max(factor, low), high) for factor in _starts(space, layout.global_batch)]
         asked = _asked(starts, peers, low, high, hash((seed, layout.global_batch, len(batch))) % 2**32)
         for number, factor in enumerate(asked):
             candidate = space.nearest(Candidate(layout, factor, warmup))
@@ -56,19 +55,10 @@ def propose(
     return None
 
 
-def _starts(space: Space, batch: int, trials: Sequence[Trial]) -> list[float]:
-    """What the nearest batch has taught, and then the square-root, linear and unscaled rules."""
+def _starts(space: Space, batch: int) -> list[float]:
+    """The square-root, linear and unscaled rules."""
     times = batch / space.recipe_batch
-    return [*_carried(batch, trials), times**-0.5, 1, 1 / times]
-
-
-def _carried(batch: int, trials: Sequence[Trial]) -> list[float]:
-    """The best rate at the nearest batch that has learned, moved here by the square-root rule."""
-    learned = [trial for trial in trials if trial.status == "finished" and (trial.map50 or 0) >= LEAST_MAP50]
-    top = max((trial.map50 or 0 for trial in learned), default=0)
-    good = [trial for trial in learned if (trial.map50 or 0) >= 0.95 * top]
-    teacher = min(good, key=lambda t: (abs(math.log(t.global_batch / batch)), -(t.map50 or 0)), default=None)
-    return [teacher.lr_factor * math.sqrt(teacher.global_batch / batch)] if teacher else []
+    return [times**-0.5, 1, 1 / times]
 
 
 def _window(space: Space, batch: Sequence[Trial], warmup: float, gap: float) -> tuple[float, float]:

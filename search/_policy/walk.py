@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from search._policy.proposals import propose
-from search._policy.ranking import LEAST_MAP50, Ranking, needed_map50
+from search._policy.ranking import Ranking, needed_map50
 from search._policy.space import SAFE_MICRO_BATCH, Candidate, Space
 from search._sweep_file import Goal
 from search._trial import Trial
@@ -17,10 +17,9 @@ from trainers._contract import Layout
 _MOST_TRIES = 4
 # So many of the top steps may begin beside the baseline, before there is a standard to meet.
 _EARLY_STEPS = 2
-# After two tries, a layout that stays below this share of the needed mAP is given up.
-_HOPELESS = 0.9
-# The walk starts at no more than this many times the baseline's gradient noise scale.
-_NOISE_SCALES = 4
+# A layout whose best stays below this share of the needed mAP is given up after two tries. After one, if its batch is
+# more than so many times the baseline's gradient noise scale: more images per update then teach little more.
+_HOPELESS, _NOISE_SCALES = 0.9, 4
 
 
 class Walk:
@@ -63,7 +62,7 @@ class Walk:
         hopeful = [x for x in above if not any(_is_harder(x, other) for other in lost)]
         # A near pass may be luck, and a better rate would hold up in the reruns.
         unsure = leader and self._needed + self._goal.max_map_drop / 2 > (self._best(leader) or 0)
-        return [*([leader] if leader and unsure else []), *self._ordered(hopeful)]
+        return [*([leader] if leader and unsure else []), *hopeful]
 
     def _in_reserve(self) -> list[Layout]:
         """The leader and its neighbours on the ladder, in turns, and then the others that could win."""
@@ -76,14 +75,6 @@ class Walk:
         steps = sorted(range(len(ladder)), key=lambda n: (abs(n - at) > 1, len(self._of[ladder[n]]), abs(n - at)))
         return [ladder[step] for step in steps]
 
-    def _ordered(self, layouts: list[Layout]) -> list[Layout]:
-        """From the cheapest whose batch the gradient noise can use down, and then up from there."""
-        scale = self._baseline and self._baseline.noise_scale
-        if not scale:
-            return layouts
-        within = [layout for layout in layouts if layout.global_batch <= _NOISE_SCALES * scale]
-        return within + [layout for layout in reversed(layouts) if layout not in within]
-
     def _leader(self) -> Layout | None:
         return next((layout for layout in self._ladder if (self._best(layout) or 0) >= self._needed), None)
 
@@ -94,8 +85,11 @@ class Walk:
         """None once the layout has had its chance."""
         tries, best = [trial for trial in self._of[layout] if trial.role == "search"], self._best(layout)
         ended = [trial for trial in tries if trial.status in ("finished", "pruned", "diverged")]
-        hopeless = len(ended) > 1 and best is not None and best < _HOPELESS * self._needed > LEAST_MAP50
-        if hopeless or len(tries) >= _MOST_TRIES:
+        scale = self._baseline and self._baseline.noise_scale
+        patience = 1 if scale and layout.global_batch > _NOISE_SCALES * scale else 2
+        if (len(ended) >= patience and best is not None and best < _HOPELESS * self._needed) or len(
+            tries
+        ) >= _MOST_TRIES:
             return None
         return propose(self._space, layout, self._trials, self._goal, self._seed, closely=False)
 
