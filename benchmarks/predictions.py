@@ -17,7 +17,7 @@ from search._plan import make_plan
 from search._ray.profiling import Timing
 from search._survey import survey
 from search._terminal import aligned
-from trainers._contract import Progress, Project, Started, TrialSpec
+from trainers._contract import Progress, Project, Scope, Started, TrialSpec
 from trainers._loop.profile import profile
 from trainers._loop.ranks import Group
 from trainers._loop.trial import train
@@ -29,8 +29,8 @@ class _Profiler:
     def __init__(self, project: Project, group: Group) -> None:
         self._project, self._group = project, group
 
-    def profile(self, spec: TrialSpec, *, brief: bool) -> Timing:
-        began, reports = time.monotonic(), profile(self._project, spec, self._group, brief)
+    def profile(self, spec: TrialSpec, scope: Scope) -> Timing:
+        began, reports = time.monotonic(), profile(self._project, spec, self._group, scope)
         started = next(report for report in reports if isinstance(report, Started))
         start_up_s, [*_, profiled] = time.monotonic() - began, reports
         return Timing(started, profiled, start_up_s)

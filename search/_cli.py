@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,14 @@ def _count(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not '{text}'")
     return int(text)
+
+
+def _bandwidth(text: str) -> float:
+    """In bytes per second."""
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?([MGT])(B|bit)/s", text)
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"must be a rate with its unit, such as 25GB/s or 10Gbit/s, not '{text}'")
+    return float(match[1]) * 1000 ** (2 + "MGT".index(match[2])) / (8 if match[3] == "bit" else 1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,6 +104,15 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("sweep_file", type=Path, metavar="SWEEP")
     cluster_flags(profile)
     json_flag(profile)
+
+    plan = command("plan", "profile briefly, and predict what a sweep would try and cost")
+    plan.add_argument("sweep_file", type=Path, metavar="SWEEP")
+    plan.add_argument("--gpus", type=_count, metavar="N", help="also predict for N GPUs, which this machine lacks")
+    plan.add_argument("--bandwidth", type=_bandwidth, metavar="RATE", help="between those GPUs, such as 25GB/s")
+    text = "train their search here by accumulation, to learn its mAP"
+    plan.add_argument("--emulate", dest="emulating", action="store_true", help=text)
+    cluster_flags(plan)
+    json_flag(plan)
 
     doctor = command("doctor", "verify the driver, CUDA, cuDNN, NCCL and each GPU")
     doctor.add_argument("sweep_file", type=Path, nargs="?", metavar="SWEEP", help="test the devices that it chooses")

@@ -16,7 +16,7 @@ from search._interrupts import raise_on_signals
 from search._mlflow.location import Store, command_line, ui_command
 from search._mlflow.mirror import Mirror, open_experiment
 from search._opening import Origin, opened
-from search._plan import Plan, fitted_images, make_plan
+from search._plan import Plan, fitted
 from search._provenance import describe_plan
 from search._record import Record
 from search._report import write_report
@@ -140,8 +140,7 @@ class Run:
                 plan = replace(plan, models=models)
                 conductor.tick()
         if plan.is_provisional:
-            record.set_facts(fitted_images=fitted_images(plan, conductor.elapsed_s))
-            plan = make_plan(plan.inputs, plan.hardware, record.facts)
+            plan = fitted(plan, conductor.elapsed_s)
             terminal.say(f"To keep budget.time, a trial has {plan.schedule.images:,} images")
         record.set_facts(**describe_plan(plan), elapsed_s=conductor.elapsed_s)
         self._adopt(plan)

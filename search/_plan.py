@@ -1,6 +1,7 @@
 """Settles what a sweep may try, from its input and the hardware."""
 
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from search._policy.execution import choose_execution
 from search._policy.models import Models, Profile
 from search._policy.pacing import USUAL_SEARCH_TRIALS, Pace, Programme
 from search._policy.pruning import rungs
-from search._policy.ranking import Workload
+from search._policy.ranking import Workload, rank
 from search._policy.space import Candidate, Space
 from search._policy.survey import cost_by, next_to_profile, shortlist
 from search._scaling import Baseline, scaled_for
@@ -43,8 +44,13 @@ class Plan:
     execution: Execution
     warnings: tuple[str, ...]
     models: Models
-    is_provisional: bool
-    """`budget.time` will set the length of a trial, once the layouts are profiled."""
+    fitted_images: int | None
+    """The length of a trial, if `budget.time` has set it."""
+
+    @property
+    def is_provisional(self) -> bool:
+        """`budget.time` will set the length of a trial, once the layouts are profiled."""
+        return self.sweep.budget.time is not None and not (self.sweep.budget.images or self.fitted_images)
 
     @property
     def sweep(self) -> Sweep:
@@ -81,6 +87,28 @@ class Plan:
         cost = cost_by(self.models, self.workload, goal, Pace(self.models, baseline).eval_s if baseline else 0)
         tried = {trial.layout for trial in trials}
         return shortlist(layouts, self.baseline.layout, cost, tried, every_batch=goal.optimize == "map")
+
+    def candidates(self, trials: Sequence[Trial], *, thorough: bool) -> Iterator[Candidate]:
+        """What the search would train next, the most useful first. `trials` holds no rerun."""
+        from search._policy.walk import Walk  # Optuna takes a second to import.
+
+        goal = self.sweep.goal
+        walk = Walk(self.space, self.ladder(trials), trials, rank(trials, self.workload, goal), goal, self.sweep.seed)
+        return walk.candidates(thorough=thorough)
+
+    def trial(self, trial_id: str, role: Role, candidate: Candidate) -> Trial:
+        layout = candidate.layout
+        return Trial(
+            id=trial_id,
+            role=role,
+            device=self.hardware.device,
+            **vars(layout),
+            learning_rate=self.baseline.scaled_rate(layout.global_batch, candidate.lr_factor),
+            lr_factor=candidate.lr_factor,
+            warmup_factor=candidate.warmup_factor,
+            seed=self.sweep.seed,
+            started_at=time.time(),
+        )
 
     def programme(self, trials: Sequence[Trial] = ()) -> Programme:
         budget, controls, ladder = self.sweep.budget, [each.layout for _, each in self.controls], self.ladder(trials)
@@ -126,8 +154,8 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         warnings.append(located(file.path, file.line(*keys), text))
 
     whole = project.recipe.schedule
-    fitted = earlier.get("fitted_images") if earlier else None
-    schedule = whole.resized(sweep.budget.images or fitted or whole.images)
+    fitted_images = earlier.get("fitted_images") if earlier else None
+    schedule = whole.resized(sweep.budget.images or fitted_images or whole.images)
     baseline = Baseline.of(project.recipe, sweep.recipe.gpus, sweep.recipe.fork)
     gpus, oversized = _gpu_counts(inputs, hardware, baseline.layout)
     if oversized:
@@ -183,16 +211,23 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         ),
         warnings=tuple(warnings),
         models=Models([Profile(**each) for each in (earlier or {}).get("profiles", [])]),
-        is_provisional=sweep.budget.time is not None and not (sweep.budget.images or fitted),
+        fitted_images=fitted_images,
     )
 
 
-def fitted_images(plan: Plan, spent_s: float) -> int:
-    """The length of a trial at which the sweep ends within `budget.time`, of which `spent_s` are gone."""
+def fitted(plan: Plan, spent_s: float) -> Plan:
+    """A provisional plan gets trials of a length at which the sweep ends within `budget.time`."""
+    if not plan.is_provisional:
+        return plan
     whole, batch = plan.workload.images, plan.baseline.layout.global_batch
     fewest = min(whole, max(_FEWEST_FITTED_UPDATES * batch, *(layout.global_batch for layout in plan.layouts)))
     images = plan.programme().images_within((plan.sweep.budget.time or 0) - spent_s, Pace(plan.models), fewest, whole)
-    return whole if images == whole else max(fewest, images // batch * batch)
+    settled = {
+        "fitted_images": whole if images == whole else max(fewest, images // batch * batch),
+        "sweep": {"cpus_per_gpu": plan.cpus_per_gpu, "execution": plan.execution},
+        "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
+    }
+    return replace(make_plan(plan.inputs, plan.hardware, settled), models=plan.models)
 
 
 def execution_of(

@@ -44,6 +44,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
         "hardware": {"device": plan.hardware.device, "model": plan.hardware.model, "ranks": plan.capacity},
         "provisional": plan.is_provisional,
+        "fitted_images": plan.fitted_images,
         "thorough": plan.sweep.budget.is_thorough,
         "workload": vars(plan.workload),
     }

@@ -9,7 +9,6 @@ from search._policy.pacing import CLOSING_S, Pace
 from search._policy.proof import Proof
 from search._policy.ranking import rank
 from search._policy.space import Candidate
-from search._policy.walk import Walk
 from search._record import Record
 from search._trial import UNSETTLED, Role, Status, Trial
 
@@ -105,10 +104,9 @@ class TrialQueue:
             return
         if budget.is_thorough:
             self.cut_short = "the outcomes so far left nothing to try"
-        images, ranking = plan.schedule.images, rank(trials, plan.workload, plan.sweep.goal)
-        walk = Walk(plan.space, plan.ladder(trials), trials, ranking, plan.sweep.goal, plan.sweep.seed)
+        images = plan.schedule.images
         kept_s = plan.programme(trials).reruns_s(pace, images) if budget.time is not None else 0
-        for candidate in walk.candidates(thorough=budget.is_thorough):
+        for candidate in plan.candidates(trials, thorough=budget.is_thorough):
             if self._has_time(kept_s + pace.trial_s(candidate.layout, images)):
                 yield "search", candidate
             else:
@@ -130,19 +128,7 @@ class TrialQueue:
         return limit is None or self.elapsed_s + seconds + CLOSING_S <= limit
 
     def _trial(self, role: Role, candidate: Candidate) -> Trial:
-        plan, layout = self._plan, candidate.layout
-        controls = [control for control, _ in plan.controls]
+        controls = [control for control, _ in self._plan.controls]
         last = max((int(trial.id[1:]) for trial in self._record.trials[-1:]), default=0)
-        return Trial(
-            id=f"t{controls.index(role) if role in controls else max(last + 1, len(controls)):03}",
-            role=role,
-            device=plan.hardware.device,
-            gpus=layout.gpus,
-            global_batch=layout.global_batch,
-            subdivisions=layout.subdivisions,
-            learning_rate=plan.baseline.scaled_rate(layout.global_batch, candidate.lr_factor),
-            lr_factor=candidate.lr_factor,
-            warmup_factor=candidate.warmup_factor,
-            seed=plan.sweep.seed,
-            started_at=time.time(),
-        )
+        number = controls.index(role) if role in controls else max(last + 1, len(controls))
+        return self._plan.trial(f"t{number:03}", role, candidate)

@@ -9,7 +9,7 @@ from search._plan import Plan
 from search._policy.models import MEMORY_SHARE, Models, Profile
 from search._trial import Lost
 from search._units import layout_of, outcome_of, rounded, some_of
-from trainers._contract import Layout
+from trainers._contract import Layout, Scope
 
 if TYPE_CHECKING:
     from search._ray.profiling import Profiler
@@ -19,7 +19,8 @@ def survey(plan: Plan, profiler: "Profiler", say: Callable[[str], None], everywh
     """The models after each further profile."""
     models = plan.models
     while layout := plan.next_to_profile(models, everywhere):
-        profile = _profile(plan, profiler, layout)
+        surely_fits = layout.micro_batch <= (models.largest_micro_batch or 0)
+        profile = _profile(plan, profiler, layout, "speed" if surely_fits and not everywhere else "memory")
         say(f"profile       {layout_of(layout, plan.hardware.device)}: {_summary(profile)}")
         yield (models := Models([*models.profiles, profile]))
 
@@ -41,11 +42,11 @@ def survey_caveats(plan: Plan) -> list[str]:
     return notes
 
 
-def _profile(plan: Plan, profiler: "Profiler", layout: Layout) -> Profile:
+def _profile(plan: Plan, profiler: "Profiler", layout: Layout, scope: Scope) -> Profile:
     began, spec = time.monotonic(), plan.spec_for(layout, 0.0, plan.sweep.seed)
-    timing = profiler.profile(spec, brief=True)
+    timing = profiler.profile(spec, scope)
     if isinstance(timing, Lost) and timing.status == "failed" and not timing.raised and plan.sweep.recovery.retries:
-        timing = profiler.profile(spec, brief=True)
+        timing = profiler.profile(spec, scope)
     known: dict[str, Any] = vars(layout) | {"wall_s": time.monotonic() - began}
     if isinstance(timing, Lost):
         return Profile(**known, status=timing.status, reason=timing.reason)
@@ -65,5 +66,5 @@ def _profile(plan: Plan, profiler: "Profiler", layout: Layout) -> Profile:
 def _summary(profile: Profile) -> str:
     if profile.status != "finished":
         return outcome_of(profile.status)
-    neighbour = ", beside a busy neighbour" * profile.busy_neighbour
-    return f"{rounded(profile.images_per_s)} images/s, {rounded(profile.peak_memory_mib)} MiB{neighbour}"
+    memory = f", {rounded(profile.peak_memory_mib)} MiB" if profile.peak_memory_mib else ""
+    return f"{rounded(profile.images_per_s)} images/s{memory}{', beside a busy neighbour' * profile.busy_neighbour}"

@@ -15,6 +15,8 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Execution = Literal["eager", "graphed", "compiled"]
 EXECUTIONS: tuple[Execution, ...] = get_args(Execution)
 """From the slowest to the fastest. One that fails falls back to the one before."""
+Scope = Literal["speed", "memory", "ceiling"]
+"""How far a profile goes. Memory takes an evaluation too, and the ceiling takes longer windows as well."""
 
 
 @dataclass(frozen=True, order=True)
@@ -200,7 +202,7 @@ class Profiled:
     network_only_images_per_s: tuple[float, ...]
     peak_memory_mib: float | None
     power_w: float | None = None
-    predicted_eval_s: float = 0
+    predicted_eval_s: float | None = None
     busy_neighbour: bool = False
     """Something else was using a card, or the last of a machine's cores."""
 

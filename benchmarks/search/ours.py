@@ -18,7 +18,7 @@ from search._ray.profiling import Timing
 from search._record import Record
 from search._survey import survey
 from search._trial import Trial
-from trainers._contract import Profiled, Started, TrialSpec
+from trainers._contract import Profiled, Scope, Started, TrialSpec
 from trainers._loop import profile
 
 
@@ -41,14 +41,14 @@ class _Profiler:
     def __init__(self, world: World, chance: random.Random) -> None:
         self._world, self._chance, self.gpu_s = world, chance, 0.0
 
-    def profile(self, spec: TrialSpec, *, brief: bool) -> Timing:
-        """It is charged for a start, two evaluations, its first updates and its windows."""
+    def profile(self, spec: TrialSpec, scope: Scope) -> Timing:
+        """It is charged for a start, its first updates and its windows, and with memory for two evaluations."""
         world, layout = self._world, spec.layout
         speed, timing = world.timed(layout, self._chance), world.timing(layout)
         images = (
             3 * layout.global_batch + profile.BRIEF_WINDOWS * profile.most_brief_updates(spec) * layout.global_batch
         )
-        self.gpu_s += layout.gpus * (timing["start_up_s"] + 2 * world.eval_s + images / speed)
+        self.gpu_s += layout.gpus * (timing["start_up_s"] + (scope != "speed") * 2 * world.eval_s + images / speed)
         profiled = Profiled((speed,), (), timing["peak_memory_mib"], None, world.eval_s)
         return Timing(Started(world.device_name, "bf16", "nccl", {}, 81_000), profiled, timing["start_up_s"])
 

@@ -50,7 +50,7 @@ def main(
         profiler = Profiler(plan, None if venue.local else Manifest.of(inputs.project.dataset))
         stack.enter_context(closing(profiler))
         for spec in specs:
-            row = _row(spec.layout, profiler.profile(spec, brief=False))
+            row = _row(spec.layout, profiler.profile(spec, "ceiling"))
             for fallback in row["fallbacks"]:
                 if not any(fallback in earlier["fallbacks"] for earlier in rows):
                     terminal.warn(fallback)

@@ -31,7 +31,7 @@ class Profile:
     peak_memory_mib: float | None = None
     card_memory_mib: float | None = None
     power_w: float | None = None
-    predicted_eval_s: float = 0
+    predicted_eval_s: float | None = None
     start_up_s: float = 0
     wall_s: float = 0
     busy_neighbour: bool = False
@@ -71,7 +71,7 @@ class Models:
 
     def peak_memory_mib(self, layout: Layout) -> float | None:
         """Straight lines between the profiled micro-batches. From one alone, a larger one's is an upper bound."""
-        if known := self.measured.get(layout):
+        if (known := self.measured.get(layout)) and known.peak_memory_mib:
             return known.peak_memory_mib
         size, peaks = layout.micro_batch, self._peaks
         if len(peaks) < 2:

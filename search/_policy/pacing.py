@@ -27,7 +27,9 @@ class Pace:
         self._speeds = {trial.layout: trial.images_per_s for trial in trials if trial.is_timed}
         profiles = list(models.measured.values())
         timed = [each["eval_s"] for trial in trials for each in trial.evaluations]
-        self.eval_s = median_low(timed or [each.predicted_eval_s for each in profiles] or [0.0])
+        self.eval_s = median_low(
+            timed or [each.predicted_eval_s for each in profiles if each.predicted_eval_s] or [0.0]
+        )
         starts = [trial.start_up_s for trial in trials if trial.start_up_s]
         self.start_up_s = median(starts or [each.start_up_s for each in profiles] or [0.0])
 

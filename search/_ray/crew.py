@@ -16,7 +16,7 @@ from search._plan import Plan
 from search._ray.courier import Courier
 from search._ray.rank import Rank
 from search._trial import Lost
-from trainers._contract import Alive, Device, Project, Report, TrialSpec
+from trainers._contract import Alive, Device, Project, Report, Scope, TrialSpec
 from trainers._data.staging import Manifest
 from trainers._errors import InputError, OutOfMemory
 
@@ -70,8 +70,8 @@ class Crew:
             yield from self._advance(patience_s)
             patience_s = self._site.stall_timeout_s
 
-    def profile(self, group: PlacementGroup, spec: TrialSpec, brief: bool) -> Iterator[Report]:
-        yield from self._begin(group, lambda: [rank.begin_profile.remote(spec, brief) for rank in self._ranks])
+    def profile(self, group: PlacementGroup, spec: TrialSpec, scope: Scope) -> Iterator[Report]:
+        yield from self._begin(group, lambda: [rank.begin_profile.remote(spec, scope) for rank in self._ranks])
         yield from self._advance(self._start_up_s)
 
     def stop(self) -> None:

@@ -15,7 +15,7 @@ from search._plan import Plan
 from search._ray.crew import Crew, Site, Stalled, interpret
 from search._ray.nodes import bundle_of
 from search._trial import Lost
-from trainers._contract import Alive, Diverged, Finished, Profiled, Report, Started, TrialSpec
+from trainers._contract import Alive, Diverged, Finished, Profiled, Report, Scope, Started, TrialSpec
 from trainers._data.staging import Manifest
 from trainers._errors import InputError
 
@@ -37,9 +37,9 @@ class Profiler:
         self._held.close()
         self._gpus = 0
 
-    def profile(self, spec: TrialSpec, *, brief: bool) -> Timing | Lost:
+    def profile(self, spec: TrialSpec, scope: Scope) -> Timing | Lost:
         began, started, start_up_s = time.monotonic(), None, 0.0
-        for report in self._run(spec, lambda: self._crew.profile(self._group, spec, brief)):
+        for report in self._run(spec, lambda: self._crew.profile(self._group, spec, scope)):
             if isinstance(report, Started):
                 started, start_up_s = report, time.monotonic() - began
         if isinstance(report, Lost):

@@ -10,7 +10,7 @@ import psutil
 import ray
 
 from search._ray.courier import Courier
-from trainers._contract import Alive, Evaluated, Project, Report, TrialSpec
+from trainers._contract import Alive, Evaluated, Project, Report, Scope, TrialSpec
 from trainers._data.staging import Manifest, bring
 from trainers._files import cache_folder
 
@@ -84,12 +84,12 @@ class Rank:
         self.stop()
         self._reports = train(self._project, spec, self._group, *checkpoint)
 
-    def begin_profile(self, spec: TrialSpec, brief: bool) -> None:
+    def begin_profile(self, spec: TrialSpec, scope: Scope) -> None:
         from trainers._loop.profile import profile
 
         assert self._group
         self.stop()
-        self._reports = profile(self._project, spec, self._group, brief)
+        self._reports = profile(self._project, spec, self._group, scope)
 
     def advance(self) -> Iterator[Report]:
         """Streams reports up to the next evaluation. Only there does training wait for the driver."""

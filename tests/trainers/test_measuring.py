@@ -107,7 +107,7 @@ def test_a_profile_notices_a_busy_neighbour_on_its_card(alone):
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as neighbour:
         try:
             neighbour.stdout.readline()
-            *_, last = profile(project, spec_of(project, (1, 16, 1), 100), alone(CUDA), brief=True)
+            *_, last = profile(project, spec_of(project, (1, 16, 1), 100), alone(CUDA), "memory")
         finally:
             neighbour.kill()
     assert isinstance(last, Profiled)

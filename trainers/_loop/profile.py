@@ -8,7 +8,7 @@ from functools import partial
 from itertools import cycle, islice
 from time import perf_counter
 
-from trainers._contract import Alive, Profiled, Project, Started, TrialSpec
+from trainers._contract import Alive, Profiled, Project, Scope, Started, TrialSpec
 from trainers._darknet.architecture import Shape
 from trainers._data.sizes import largest_shape, typical_shapes
 from trainers._data.stream import requests_of
@@ -28,9 +28,9 @@ _FORWARD_SHARE = 1 / 3
 
 
 def profile(
-    project: Project, spec: TrialSpec, group: Group, brief: bool = False
+    project: Project, spec: TrialSpec, group: Group, scope: Scope = "ceiling"
 ) -> Generator[Alive | Started | Profiled, None, None]:
-    """Ends with `Profiled`, or raises `OutOfMemory`. A brief one does not time the network alone.
+    """Ends with `Profiled`, or raises `OutOfMemory`.
 
     The rate is 0, which costs the same and cannot diverge, and every layer that ever thaws has thawed.
     """
@@ -39,11 +39,11 @@ def profile(
         shapes = typical_shapes(project)
         yield from rig.start(sorted({largest_shape(project), *shapes}, reverse=True))
         yield rig.started()
-        yield from _Profile(rig, shapes).run(brief)
+        yield from _Profile(rig, shapes).run(scope)
 
 
 def most_brief_updates(spec: TrialSpec) -> float:
-    """In one window."""
+    """In one window of a profile without the ceiling."""
     return max(_FEWEST_BRIEF_UPDATES, _BRIEF_SHARE * spec.schedule.images / spec.layout.global_batch)
 
 
@@ -52,12 +52,12 @@ class _Profile:
         self._rig, self._shapes = rig, shapes
         self._on_gpu = rig.group.device.type == "cuda"
 
-    def run(self, brief: bool) -> Iterator[Alive | Profiled]:
+    def run(self, scope: Scope) -> Iterator[Alive | Profiled]:
         rig, shapes, group = self._rig, self._shapes, self._rig.group
         self._train([largest_shape(rig.project), *shapes])
-        detection_s = self._evaluate()
+        brief, detection_s = scope != "ceiling", None if scope == "speed" else self._evaluate()
         rounds = self._rounds(brief)
-        peak_mib = rig.meters.peak_mib()
+        peak_mib = detection_s and rig.meters.peak_mib()
         samples = [] if brief else [rig.sample(shape) for shape in shapes]
         for batch in samples:
             rig.learner.prepare_network_only(batch)
@@ -83,7 +83,7 @@ class _Profile:
         shared |= any(group.gather(self._on_gpu and card_is_shared(card_uuid(group.device))))
         # A graph replays its backward pass too.
         passes = CALIBRATION_IMAGES * (_FORWARD_SHARE if rig.learner.passes.execution == "eager" else 1)
-        eval_s = detection_s + passes / max(whole)
+        eval_s = detection_s and detection_s + passes / max(whole)
         yield Profiled(tuple(whole), tuple(alone), peak_mib, power_w, eval_s, shared)
 
     def _evaluate(self) -> float:

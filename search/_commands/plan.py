@@ -1,0 +1,74 @@
+"""`yolosweep plan`."""
+
+import json
+import sys
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from search import _terminal as terminal
+from search._errors import SweepError
+from search._hardware import count_ranks
+from search._inputs import read_inputs
+from search._interrupts import raise_on_signals
+from search._plan import fitted, make_plan
+from search._preview.forecast import forecast
+from search._preview.text import as_text
+from search._preview.what_if import emulate, imagined, on_one, what_if
+from search._survey import survey
+from search._venue import find_venue
+from trainers._data.staging import Manifest
+from trainers._errors import bad_input
+
+
+def main(
+    sweep_file: Path,
+    as_json: bool,
+    gpus: int | None,
+    bandwidth: float | None,
+    emulating: bool,
+    address: str | None,
+    wait_for_gpus: int | None,
+    wait_for_cpus: int | None,
+) -> None:
+    if gpus and not bandwidth:
+        raise bad_input("--gpus", None, "needs the bandwidth between those GPUs", "Add one, such as --bandwidth 25GB/s")
+    if not gpus and (bandwidth or emulating):
+        raise bad_input("--bandwidth" if bandwidth else "--emulate", None, "is for --gpus", "Add --gpus N")
+    raise_on_signals()
+    inputs = read_inputs(sweep_file)
+    note = partial(print, file=sys.stderr, flush=True)
+    with ExitStack() as stack:
+        venue = find_venue(stack, inputs, None, address, wait_for_gpus, wait_for_cpus, note)
+        plan = make_plan(inputs, venue.hardware)
+        if gpus and bandwidth:
+            if gpus <= (most := max(layout.gpus for layout in plan.layouts)):
+                cause = f"the sweep already goes up to {count_ranks(most, plan.hardware.device)}, and measures them"
+                raise bad_input("--gpus", None, cause, "Name more, or leave it out")
+            imagined(plan, gpus, bandwidth)  # It may refuse the layouts.
+        for warning in plan.warnings:
+            terminal.warn(warning)
+        if venue.local:
+            stack.enter_context(venue.ray)
+        raise_on_signals()
+        from search._ray.profiling import Profiler  # Only now: starting Ray sets variables that imports read.
+
+        began, profiler = time.monotonic(), Profiler(plan, None if venue.local else Manifest.of(inputs.project.dataset))
+        stack.enter_context(closing(profiler))
+        for models in survey(plan, profiler, note, everywhere=True):
+            plan = replace(plan, models=models)
+        if not plan.models.measured:
+            raise SweepError(f"no layout could be profiled. The first failed with:\n{plan.models.profiles[0].reason}")
+        profiling_s = time.monotonic() - began
+        document = forecast(plan := fitted(plan, profiling_s), profiling_s)
+        if gpus and bandwidth:
+            # Each of those GPUs would run micro-batches that the sweep itself may not have.
+            twins = tuple(map(on_one, imagined(plan, gpus, bandwidth).layouts))
+            local = replace(plan, space=replace(plan.space, layouts=twins))
+            for models in survey(local, profiler, note, everywhere=True):
+                plan = replace(plan, models=models)
+            larger = imagined(plan, gpus, bandwidth)
+            document["what_if"] = what_if(larger, bandwidth, emulate(larger, profiler, note) if emulating else None)
+    terminal.say(json.dumps(document, indent=2) if as_json else as_text(document))

@@ -1,0 +1,97 @@
+"""Answers for more GPUs than there are: speed from a stated bandwidth, and quality through accumulation on one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from search._errors import SweepError
+from search._hardware import Hardware, Node
+from search._plan import Plan, make_plan
+from search._policy.models import Extended
+from search._policy.pacing import Pace
+from search._policy.ranking import rank, shortfall
+from search._policy.space import Candidate
+from search._preview.forecast import row_of
+from search._trial import Lost, Role, Trial
+from search._units import configuration, outcome
+from trainers._contract import Diverged, Evaluated, Finished, Layout
+
+if TYPE_CHECKING:
+    from search._ray.profiling import Profiler
+
+
+def imagined(plan: Plan, gpus: int, bytes_per_s: float) -> Plan:
+    """The plan of a machine with that many of the same devices."""
+    sweep, cpus, on_gpus = plan.sweep, plan.cpus_per_gpu, plan.hardware.device == "cuda"
+    search = sweep.search.model_copy(update={"gpus": (gpus,)})
+    budget = sweep.budget.model_copy(update={"images": plan.schedule.images})
+    keys = {"search": search, "budget": budget, "cpus_per_gpu": cpus, "execution": plan.execution}
+    larger = make_plan(
+        replace(plan.inputs, sweep=sweep.model_copy(update=keys)), Hardware((Node(gpus * cpus, gpus * on_gpus),))
+    )
+    return replace(
+        larger, models=Extended(plan.models.profiles, plan.inputs.project.architecture.gradient_bytes, bytes_per_s)
+    )
+
+
+def on_one(layout: Layout) -> Layout:
+    """It computes the same gradients."""
+    return Layout(1, layout.global_batch, layout.gpus * layout.subdivisions)
+
+
+def what_if(plan: Plan, bytes_per_s: float, trials: list[Trial] | None) -> dict[str, Any]:
+    """`plan` is an imagined one, and `trials` are emulated."""
+    baseline, ladder = plan.baseline.layout, plan.ladder(trials or ())
+    usual = row_of(plan, plan.models, baseline)["predicted_time_s"]
+    rows = []
+    for layout in dict.fromkeys([*ladder, *(trial.layout for trial in trials or ())]):
+        row = row_of(plan, plan.models, layout)
+        speedup = usual and row["predicted_time_s"] and usual / row["predicted_time_s"]
+        rows.append(row | {"predicted_speedup": speedup, "one_gpu_subdivisions": on_one(layout).subdivisions})
+    ranking = rank(trials or (), plan.workload, plan.sweep.goal)
+    keys = ("id", "role", "status", "gpus", "global_batch", "subdivisions", "learning_rate", "warmup_factor")
+    emulated = [
+        {key: getattr(trial, key) for key in keys}
+        | {"emulated_map50": trial.map50 if trial.status == "finished" else None}
+        | {"accurate": trial.status == "finished" and shortfall(trial, ranking.standard, plan.sweep.goal) <= 0}
+        for trial in trials or ()
+    ]
+    return {
+        "gpus": plan.capacity,
+        "bandwidth_bytes_per_s": bytes_per_s,
+        "layouts": rows,
+        "emulated_trials": None if trials is None else emulated,
+        "emulated_best": ranking.best and ranking.best.id,
+    }
+
+
+def emulate(plan: Plan, profiler: "Profiler", say: Callable[[str], None]) -> list[Trial]:
+    """The imagined machine's search, one trial after another on one device. Nothing is recorded or rerun."""
+    trials: list[Trial] = []
+    evaluations = [{"eval_s": Pace(plan.models).eval_s}]  # As in the other predictions.
+
+    def train(role: Role, candidate: Candidate) -> None:
+        trial = plan.trial(f"e{len(trials):03}", role, candidate)
+        trial = replace(trial, images_per_s=plan.models.images_per_s(trial.layout))
+        spec = replace(plan.spec(trial), layout=on_one(trial.layout), gradient_noise=False)
+        for report in profiler.train(spec):
+            match report:
+                case Evaluated():
+                    trial = replace(trial, map50=report.score.map50, evaluations=evaluations)
+                case Finished():
+                    trial = replace(trial, status="finished")
+                case Diverged():
+                    trial = replace(trial, status="diverged")
+                case Lost():
+                    trial = replace(trial, status=report.status, reason=report.reason)
+        trials.append(trial)
+        result = f"mAP@0.5 {trial.map50:.3f}" if trial.status == "finished" else outcome(trial)
+        say(f"{trial.id} emulated {configuration(trial)}: {result}")
+        if trial.status == "failed":
+            raise SweepError(f"{trial.id} crashed with:\n{trial.reason}")
+
+    for role, candidate in plan.controls:
+        train(role, candidate)
+    while len(trials) < plan.sweep.budget.trials and (proposed := next(plan.candidates(trials, thorough=False), None)):
+        train("search", proposed)
+    return trials
