@@ -82,9 +82,8 @@ class Plan:
         fitted = max((trial.layout.micro_batch for trial in trials if trial.status == "finished"), default=0)
         full = {size for trial in trials if trial.status == "oom" and (size := trial.layout.micro_batch) > fitted}
         layouts = [x for x in self._contenders if self.models.fits(x) and not any(x.micro_batch >= n for n in full)]
-        # A profile evaluates untrained weights, whose many boxes take longer.
-        baseline = [trial for trial in trials[:1] if trial.evaluations]
-        cost = cost_by(self.models, self.workload, goal, Pace(self.models, baseline).eval_s if baseline else 0)
+        # The baseline's evaluations alone, so that the order stays as it is once that has ended.
+        cost = cost_by(self.models, self.workload, goal, Pace(self.models, trials[:1]).eval_s)
         tried = {trial.layout for trial in trials}
         return shortlist(layouts, self.baseline.layout, cost, tried, every_batch=goal.optimize == "map")
 

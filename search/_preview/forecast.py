@@ -24,6 +24,9 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
     gpu_s = programme.search_s(pace, images, per_gpu=True) + programme.reruns_s(pace, images, per_gpu=True)
     gpu_s += sum(each.gpus * each.wall_s for each in models.profiles)
     price = plan.sweep.goal.price_per_gpu_hour
+    time_s, limit, notes = profiling_s + search_s + reruns_s + CLOSING_S, plan.sweep.budget.time, survey_caveats(plan)
+    if limit is not None and time_s > 1.01 * limit:
+        notes.append("budget.time has no room for all of this, so the sweep would leave out trials, and then reruns.")
     return {
         "device": plan.hardware.device,
         "trial_images": images,
@@ -33,12 +36,12 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
         "sweep": {
             "trials": len(programme.controls) + programme.search_trials,
             "reruns": 2 * programme.seeds,
-            "predicted_time_s": profiling_s + search_s + reruns_s + CLOSING_S,
+            "predicted_time_s": time_s,
             "predicted_rerun_time_s": reruns_s,
             "predicted_gpu_hours": gpu_s / 3600 if on_gpus else None,
             "predicted_cost": price and price * gpu_s / 3600,
         },
-        "caveats": survey_caveats(plan),
+        "caveats": notes,
         "what_if": None,
     }
 

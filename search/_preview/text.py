@@ -22,11 +22,11 @@ def as_text(document: Mapping[str, Any]) -> str:
     lines = [
         aligned(rows),
         f"The time is that of the recipe's {document['recipe_images']:,} images, evaluations included.",
-        *document["caveats"],
         "",
         f"About {counted(sweep['trials'], 'trial')} and {counted(sweep['reruns'], 'rerun')} of "
         f"{document['trial_images']:,} images would take a predicted {', '.join(costs)}.",
         "That is if no two run side by side, and none is stopped early.",
+        *document["caveats"],
     ]
     if document["what_if"]:
         lines += _what_if(document["what_if"], device)

@@ -14,7 +14,7 @@ from trainers._data.sizes import largest_shape, typical_shapes
 from trainers._data.stream import requests_of
 from trainers._loop.ranks import Group
 from trainers._loop.rig import Rig, naming_a_full_device
-from trainers._loop.validation import CALIBRATION_IMAGES, rehearse_evaluation
+from trainers._loop.validation import CALIBRATION_IMAGES, mimic_evaluation, rehearse_evaluation
 from trainers._meters.cuda import card_uuid
 from trainers._meters.neighbours import CoreWatch, card_is_shared, cores_are_shared
 
@@ -23,7 +23,8 @@ _WINDOW_S = 1.0
 # A brief window is shorter than that where it would otherwise cost more than this share of a trial.
 _BRIEF_SHARE, _FEWEST_BRIEF_UPDATES = 1 / 40, 10
 # As many as are suppressed together, which sets an evaluation's memory on a card.
-_EVALUATED_ON_CARD, _EVALUATED_FOR_TIME = 128, 16
+_EVALUATED_ON_CARD = 128
+_EVALUATED_ON_HOST, _EVALUATED_FOR_TIME = 16, 32
 _FORWARD_SHARE = 1 / 3
 
 
@@ -89,14 +90,11 @@ class _Profile:
     def _evaluate(self) -> float:
         """Takes an evaluation's memory, and predicts the seconds that its detection takes."""
         rig = self._rig
-        val = len(rig.project.dataset.val)
-
-        def detect(count: int) -> None:
-            rehearse_evaluation(rig.learner, rig.project, rig.spec, count)
-
-        if self._on_gpu:  # This also selects the kernels.
-            detect(_EVALUATED_ON_CARD)
-        return self._seconds(lambda: detect(_EVALUATED_FOR_TIME)) * max(1, val / rig.group.size / _EVALUATED_FOR_TIME)
+        given = rig.learner, rig.project, rig.spec
+        rehearse_evaluation(*given, _EVALUATED_ON_CARD if self._on_gpu else _EVALUATED_ON_HOST)
+        mine = math.ceil(len(rig.project.dataset.val) / rig.group.size)
+        count = min(mine, _EVALUATED_FOR_TIME)
+        return self._seconds(lambda: mimic_evaluation(*given, count)) * mine / count
 
     def _rounds(self, brief: bool) -> int:
         """How often a window goes through the shapes."""

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from trainers._contract import Project, Score, TrialSpec
 from trainers._data.dataset import Split
 from trainers._data.stream import Request, Stream
-from trainers._evaluation.detection import Detections, detect
+from trainers._evaluation.detection import Detections, detect, detect_with, forward_of
 from trainers._evaluation.scoring import score
 from trainers._loop.learner import Learner
 from trainers._loop.ranks import Group
@@ -16,6 +17,7 @@ from trainers._network.network import NORM_MOMENTUM
 CALIBRATION_IMAGES = 512
 # More images at once would hardly be faster, and their memory comes on top of a CUDA graph's.
 _MOST_EVALUATED_AT_ONCE = 16
+_USUAL_CANDIDATES = 100
 
 
 @torch.no_grad()
@@ -65,7 +67,26 @@ def rehearse_evaluation(learner: Learner, project: Project, spec: TrialSpec, cou
     _detect(learner, project.dataset.val.images[:count], spec)
 
 
+def mimic_evaluation(learner: Learner, project: Project, spec: TrialSpec, count: int) -> None:
+    """The same with about as many boxes as trained weights give. Untrained ones give thousands, and take far longer."""
+    whole, paths = forward_of(learner.network), project.dataset.val.images[:count]
+
+    def forward(images: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, scores = whole(images)
+        scores[:, _USUAL_CANDIDATES // scores.shape[2] + 1 :] = 0
+        return boxes, scores
+
+    detect_with(
+        forward, project.architecture, paths, _at_once(spec), spec.cpus, next(learner.network.parameters()).device
+    )
+    learner.train_mode()
+
+
+def _at_once(spec: TrialSpec) -> int:
+    return min(spec.layout.micro_batch, _MOST_EVALUATED_AT_ONCE)
+
+
 def _detect(learner: Learner, paths: Sequence[str], spec: TrialSpec) -> list[Detections]:
-    found = detect(learner.network, paths, min(spec.layout.micro_batch, _MOST_EVALUATED_AT_ONCE), spec.cpus)
+    found = detect(learner.network, paths, _at_once(spec), spec.cpus)
     learner.train_mode()
     return found
