@@ -1,14 +1,13 @@
-# yolov4-tiny on the BCCD blood-cell photographs, on one GPU. docs/measurements.md describes the files.
-cfg: bccd/yolov4-tiny-bccd.cfg
+# Yolo-Fastest on the BCCD blood-cell photographs, from batch 64 in 16 subdivisions, on one GPU.
+# docs/measurements.md describes the files.
+cfg: yolo-fastest/yolo-fastest-bccd.cfg
+weights: yolo-fastest/yolo-fastest-1.1.conv.109
 data: bccd/bccd.data
 search:
-  gpus: [1]
   global_batch: [64, 128]
-  subdivisions: [1, 2]
-  lr_factor: {low: 0.25, high: 1}
 goal:
   optimize: time
   max_map_drop: 0.02
 budget:
-  trials: 10
-  images: 48000
+  images: 28800  # the whole recipe
+  time: 9m
