@@ -3,8 +3,6 @@
 cfg: yolo-fastest/yolo-fastest-bccd.cfg
 weights: yolo-fastest/yolo-fastest-1.1.conv.109
 data: bccd/bccd.data
-search:
-  global_batch: [64, 128]
 goal:
   optimize: time
   max_map_drop: 0.02
