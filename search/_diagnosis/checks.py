@@ -36,10 +36,10 @@ class Case:
     record: Record
     speedups: Mapping[Layout, Speedup]
     fastest: tuple[float, str] | None
-    """The speed and the id of the fastest trial of its layout."""
+    """The speed and the id of the fastest trial of its layout. Reruns have the machine alone, so they count apart."""
     is_winner: bool
     largest_micro_batch: int
-    """That any trial has trained with."""
+    """That any trial or profile has fitted."""
     least_oom_micro_batch: float
 
 
@@ -67,6 +67,9 @@ def uneven_timings(case: Case) -> Symptom | None:
     if speed >= (1 - _LARGEST_SHORTFALL) * most:
         return None
     evidence = f"trained {rounded(speed)} images/s, and {other} trained {rounded(most)} with the same layout."
+    if case.trial.rerun_of:
+        remedy = "The load on the machine changed, which widens the speed-up's interval. Keep other work off it."
+        return _symptom(-speed / most, evidence, remedy)
     remedy = (
         "The load on the machine changed, or its devices differ, so the predicted times may rank layouts wrongly. "
         "Run the sweep on an idle machine, or lower max_concurrent."
@@ -121,7 +124,9 @@ def falling_utilization(case: Case) -> Symptom | None:
     if (fall := high - low) < _LARGEST_FALL:
         return None
     evidence = f"kept {_card(case.trial, card)} {high:.0f}% busy in its {before} quarter and {low:.0f}% in its {after}."
-    remedy = "Look for other work that began on its cores or its disk. If that was another trial, lower max_concurrent."
+    remedy = "Look for other work that began on its cores or its disk."
+    if not case.trial.rerun_of:
+        remedy += " If that was another trial, lower max_concurrent."
     return _symptom(fall, evidence, remedy)
 
 
@@ -148,7 +153,7 @@ def underused_card(case: Case) -> Symptom | None:
     size = trial.layout.micro_batch
     # That a search also tries small batches is no fault.
     matters = case.is_winner or size == case.largest_micro_batch
-    if not (matters and used and whole) or used >= _LITTLE_MEMORY * whole:
+    if trial.rerun_of or not (matters and used and whole) or used >= _LITTLE_MEMORY * whole:
         return None
     if 2 * size >= case.least_oom_micro_batch:
         return None
@@ -160,7 +165,7 @@ def underused_card(case: Case) -> Symptom | None:
     if size < case.largest_micro_batch:
         remedy = (
             f"Micro-batches up to {case.largest_micro_batch} fitted, but did not win. "
-            "More trials may find a rate at which they keep the mAP."
+            "If their profiles are faster, state a higher budget.trials, which is spent in full on more rates."
         )
     else:
         remedy = f"Twice that is predicted to fit: list {change}."
@@ -251,7 +256,7 @@ def costly_sync(case: Case) -> Symptom | None:
 def poor_scaling(case: Case) -> Symptom | None:
     """Only where no other check explains it."""
     gain = _gain(case)
-    if gain is None or gain[0] >= 1 - _TIMING_NOISE:
+    if gain is None or gain[0] >= 1 - _TIMING_NOISE or case.trial.rerun_of:
         return None
     if any(check(case) for check in (costly_sync, slow_rank, starved_loader, throttling)):
         return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from search._diagnosis.cards import Card, read_cards
 from search._diagnosis.checks import CHECKS, Case, Symptom
+from search._policy.models import Models, Profile
 from search._record import Record
 from search._speedup import speedups, timed_trials
 from search._trial import Trial
@@ -24,7 +25,7 @@ class Finding:
     kind: str
     title: str
     trials: tuple[str, ...]
-    """The winner first if it is among them, and then from the worst down."""
+    """The winner first if it is among them, and then from the worst down. A trial stands for its reruns."""
     evidence: str
     remedy: str
     is_fault: bool = True
@@ -37,17 +38,25 @@ def diagnose(record: Record) -> list[Finding]:
     if not trials:
         return [_too_short(everything)]
     cards = _read_cards(record, [trial for trial in trials if trial.device == "cuda"], best)
-    gains = speedups(everything)
-    fastest = {layout: max(group) for layout, group in timed_trials(trials).items()}
-    largest = max(trial.layout.micro_batch for trial in trials)
-    too_large = min((trial.layout.micro_batch for trial in everything if trial.status == "oom"), default=math.inf)
+    searched = [trial for trial in everything if not trial.rerun_of]
+    gains = speedups(searched)
+    fastest = {
+        (layout, rerun): max(group)
+        for rerun in (False, True)
+        for layout, group in timed_trials([trial for trial in trials if bool(trial.rerun_of) == rerun]).items()
+    }
+    models = Models([Profile(**each) for each in record.facts.get("profiles", [])])
+    largest = max(models.largest_micro_batch or 0, *(trial.layout.micro_batch for trial in trials))
+    unfit = [trial.layout for trial in searched if trial.status == "oom"]
+    unfit += [each.layout for each in models.profiles if not models.fits(each.layout)]
+    too_large = min((layout.micro_batch for layout in unfit), default=math.inf)
     cases = [
         Case(
             trial=trial,
             cards=cards.get(trial.id, ()),
             record=record,
             speedups=gains,
-            fastest=fastest.get(trial.layout),
+            fastest=fastest.get((trial.layout, bool(trial.rerun_of))),
             is_winner=trial.id == best,
             largest_micro_batch=largest,
             least_oom_micro_batch=too_large,
@@ -57,8 +66,9 @@ def diagnose(record: Record) -> list[Finding]:
     findings = []
     for check, title in CHECKS.items():
         if found := [(case, symptom) for case in cases if (symptom := check(case))]:
-            findings.append(_grouped(check.__name__, title, found))
-    findings.sort(key=lambda finding: finding.trials[0] != best and finding.kind != "uneven_timings")
+            findings.append(_grouped(check.__name__, title, _once_each(found, best)))
+    winners = {trial.id for trial in trials if (trial.rerun_of or trial.id) == best}
+    findings.sort(key=lambda finding: finding.trials[0] not in winners and finding.kind != "uneven_timings")
     return [*findings, *_ceiling(trials, best), *_unread(trials, cards)]
 
 
@@ -90,12 +100,21 @@ def _read_cards(record: Record, trials: Sequence[Trial], best: str | None) -> di
     return cards
 
 
+def _once_each(found: list[tuple[Case, Symptom]], best: str | None) -> list[tuple[Case, Symptom]]:
+    """In the order of `Finding.trials`. A fault that only a trial's reruns have is told of the worst of them."""
+    kept: dict[str, tuple[Case, Symptom]] = {}
+    for case, symptom in sorted(found, key=lambda pair: (bool(pair[0].trial.rerun_of), -pair[1].severity)):
+        kept.setdefault(case.trial.rerun_of or case.trial.id, (case, symptom))
+    return [kept[name] for name in sorted(kept, key=lambda name: (name != best, -kept[name][1].severity))]
+
+
 def _grouped(kind: str, title: str, found: list[tuple[Case, Symptom]]) -> Finding:
-    found.sort(key=lambda pair: (not pair[0].is_winner, -pair[1].severity))
     case, symptom = found[0]
     evidence, remedy = symptom.describe()
     name = case.trial.id
-    if case.is_winner:
+    if case.trial.rerun_of:
+        name = f"{name}, a rerun of {case.trial.rerun_of},"
+    elif case.is_winner:
         name = f"The winner, {name},"
     elif len(found) > 1:
         name = f"The worst, {name},"
@@ -107,7 +126,7 @@ def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
     shares = [
         (trial.images_per_s / trial.network_only_images_per_s, trial)
         for trial in trials
-        if trial.images_per_s and trial.network_only_images_per_s
+        if trial.images_per_s and trial.network_only_images_per_s and not trial.rerun_of
     ]
     if not shares:
         return []
@@ -149,7 +168,7 @@ def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
 
 def _unread(trials: Sequence[Trial], cards: dict[str, list[Card]]) -> list[Finding]:
     """Silence about a card must not pass for its health."""
-    on_gpus = [trial.id for trial in trials if trial.device == "cuda"]
+    on_gpus = [trial.id for trial in trials if trial.device == "cuda" and not trial.rerun_of]
     unread = [name for name in on_gpus if name not in cards]
     blind = [name for name in on_gpus if name in cards and all(card.utilization is None for card in cards[name])]
     if not (unread or blind):

@@ -58,9 +58,9 @@ def _at(value, rank, done):
 def found_in(tmp_path):
     numbers = count()
 
-    def run(*traces, best="t001"):
+    def run(*traces, best="t001", **facts):
         (folder := tmp_path / str(next(numbers))).mkdir()
-        with closing(Record.create(folder, {"best": best}, traces)) as record:
+        with closing(Record.create(folder, {"best": best, **facts}, traces)) as record:
             return {finding.kind: finding for finding in diagnose(record)}
 
     return run
@@ -178,6 +178,40 @@ def test_the_remedy_follows_the_cause(found_in, changes, kind, remedy):
 def test_no_larger_batch_is_advised_where_it_ran_out_of_memory(found_in):
     too_large = trial("t002", layout=(1, 128, 1), status="oom"), []
     assert found_in(trace(card_mib=3000, peak_memory_mib=2500), too_large) == {}
+
+
+def test_the_profiles_count_for_what_fits(found_in):
+    def found(**profile):
+        profiles = [{"gpus": 1, "global_batch": 128, "subdivisions": 1, "card_memory_mib": 10_000} | profile]
+        return found_in(trace(card_mib=3000, peak_memory_mib=2500), profiles=profiles)
+
+    assert found(status="oom") == found(images_per_s=100, peak_memory_mib=9500) == {}
+    remedy = found(images_per_s=100, peak_memory_mib=5000)["underused_card"].remedy
+    assert "up to 128 fitted" in remedy
+    assert "budget.trials" in remedy
+
+
+def reruns(*changes):
+    return [trace(f"t00{n}", gpus=1, role="confirm", rerun_of="t001", **each) for n, each in enumerate(changes, 2)]
+
+
+def test_a_trial_stands_for_its_reruns(found_in):
+    fault = {"data_wait_share": 0.3, "network_only_images_per_s": 200}
+    found = found_in(trace(gpus=1, **fault), *reruns(fault, fault | {"data_wait_share": 0.5}))
+    assert {kind: each.trials for kind, each in found.items()} == {"starved_loader": ("t001",), "ceiling": ("t001",)}
+
+
+def test_a_fault_of_the_reruns_alone_is_told_once(found_in):
+    [finding] = found_in(trace(gpus=1), *reruns({"busy": 70}, {"busy": 50}, {})).values()
+    assert finding.trials == ("t003",)
+    assert finding.evidence.startswith("t003, a rerun of t001, kept its GPU busy for 50%")
+
+
+def test_reruns_are_timed_against_each_other_alone(found_in):
+    assert found_in(trace(gpus=1, speed=70), *reruns({"speed": 100}, {"speed": 95})) == {}
+    [finding] = found_in(trace(gpus=1, speed=70), *reruns({"speed": 100}, {"speed": 75})).values()
+    assert (finding.kind, finding.trials) == ("uneven_timings", ("t003",))
+    assert "max_concurrent" not in finding.remedy
 
 
 def test_a_fault_is_told_once_with_the_winner_first_and_then_the_worst(found_in):
