@@ -1,12 +1,12 @@
 """The charts in which a trial or a layout is one point."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
 from search._diagnosis.checks import MOST_MEMORY
 from search._hardware import count_ranks
+from search._policy.economy import front
 from search._report.figures import (
     COLOURS,
     FAINT,
@@ -24,6 +24,7 @@ from search._report.figures import (
     guide,
     is_featured,
 )
+from search._report.losers import lost_in_reruns
 from search._report.view import View
 from search._speedup import expected_speedup, speedups
 from search._trial import Trial
@@ -33,43 +34,57 @@ from trainers._contract import Layout
 Points = list[tuple[Trial, float, float]]
 _MOST_CLASSES = 100
 _LONGEST_NAME = 22
+_FINISHED_LOOKS = {
+    "accurate enough": {"color": COLOURS["search"]},
+    "too inaccurate": {"color": COLOURS["search"], "symbol": "circle-open"},
+    "lost in reruns": {"color": FAULT, "symbol": "circle-x-open"},
+}
 
 
-def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Of pairs of time and mAP, those that no other beats in both, from the soonest."""
-    front: list[tuple[float, float]] = []
-    for time, accuracy in sorted(points, key=lambda point: (point[0], -point[1])):
-        if not front or accuracy > front[-1][1]:
-            front.append((time, accuracy))
-    return front
-
-
-def accuracy_and_time(view: View) -> Chart:
-    key, title = "pareto", "mAP against time"
-    timed = [(t, time, t.map50) for t in view.trials if (time := view.predicted(t)) and t.map50 is not None]
-    if not timed:
-        return Chart(key, title, "No trial has finished.")
-    slowest = max(time for _, time, _ in timed)
-    unit, size = ("s", 1) if slowest < 600 else ("min", 60) if slowest < 7200 else ("h", 3600)
-    points: Points = [(trial, time / size, accuracy) for trial, time, accuracy in timed]
-    front, right = pareto_front([(x, y) for _, x, y in points]), 1.08 * slowest / size
-    chart = figure(axis(f"Predicted time of the whole recipe ({unit})", range=[0, right]), axis("mAP@0.5"))
-    steps = guide(
-        "Pareto front", [*(x for x, _ in front), right], [*(y for _, y in front), front[-1][1]], FAINT, "solid"
-    )
-    chart.add_trace(steps.update(line={"shape": "hv", "width": 2.5}))
+def accuracy_and_cost(view: View) -> Chart:
+    cost, name = view.cost
+    key, title = "pareto", f"mAP against {name}"
+    costs = [(t, value, t.map50) for t in view.trials if (value := view.predicted(t, cost)) and t.map50 is not None]
+    if not costs:
+        return Chart(key, title, f"No finished trial has a predicted {name}.")
+    most = max(value for _, value, _ in costs)
+    unit, size = _unit(cost, most)
+    points: Points = [(trial, value / size, accuracy) for trial, value, accuracy in costs]
+    right, places = 1.08 * most / size, {trial.id: (x, y) for trial, x, y in points}
+    chart = figure(axis(f"Predicted {name} of the whole recipe{unit}", range=[0, right]), axis("mAP@0.5"))
+    if unbeaten := [places[trial.id] for trial in front(view.trials, view.projections, cost)]:
+        x, y = zip(*unbeaten, (right, unbeaten[-1][1]), strict=True)
+        chart.add_trace(guide("Pareto front", x, y, FAINT, "solid").update(line={"shape": "hv", "width": 2.5}))
     chart.add_trace(guide("mAP needed", [0, right], [view.needed_map50] * 2))
     others = [point for point in points if not is_featured(view, point[0])]
-    for name, symbol, good in (("accurate enough", "circle", True), ("too inaccurate", "circle-open", False)):
-        if group := [point for point in others if view.qualifies(point[0]) == good]:
-            chart.add_trace(dots(view, name, group, color=COLOURS["search"], symbol=symbol))
+    for kind, look in _FINISHED_LOOKS.items():
+        if group := [point for point in others if _kind(view, point[0]) == kind]:
+            chart.add_trace(dots(view, kind, group, **look))
     chart.add_traces(featured_dots(view, points))
     enough = sum(view.qualifies(trial) for trial, _, _ in points)
     caption = (
         f"Up and left is better. {enough:,} of {len(points):,} finished trials "
-        f"reached the {view.needed_map50:.3f} that a winner needs."
+        f"reached the needed {view.needed_map50:.3f} in their one run."
     )
+    if lost := [trial.id for trial, _, _ in points if lost_in_reruns(view, trial)]:
+        caption += f" {' and '.join(lost)} lost in reruns."
     return Chart(key, title, caption, chart)
+
+
+def _unit(cost: str, most: float) -> tuple[str, float]:
+    """The end of the axis's title, and the unit's size."""
+    if cost in ("energy", "cost"):
+        return (" (Wh)", 3600) if cost == "energy" else ("", 1)
+    second = 1 / 3600 if cost == "gpu_hours" else 1
+    unit, size = ("s", 1) if most < 600 * second else ("min", 60) if most < 7200 * second else ("h", 3600)
+    return f" ({unit})", size * second
+
+
+def _kind(view: View, trial: Trial) -> str:
+    """A finished trial's key of `_FINISHED_LOOKS`."""
+    if lost_in_reruns(view, trial):
+        return "lost in reruns"
+    return "accurate enough" if view.qualifies(trial) else "too inaccurate"
 
 
 def speed_up(view: View) -> Chart:
@@ -140,12 +155,10 @@ def rate_and_batch(view: View) -> Chart:
         trial = point[0]
         if trial.status == "finished":
             if not is_featured(view, trial):
-                groups["accurate enough" if view.qualifies(trial) else "too inaccurate"].append(point)
+                groups[_kind(view, trial)].append(point)
         else:
             groups[outcome(trial)].append(point)
-    looks = {
-        "accurate enough": {"color": COLOURS["search"]},
-        "too inaccurate": {"color": COLOURS["search"], "symbol": "circle-open"},
+    looks = _FINISHED_LOOKS | {
         "pruned": {"color": GUIDE, "symbol": "triangle-down-open"},
         "running": {"color": FAINT},
         "interrupted": {"color": FAINT, "symbol": "square-open"},
@@ -161,7 +174,7 @@ def rate_and_batch(view: View) -> Chart:
     if diverged := groups["diverged"]:
         notes.append(f"{len(diverged):,} diverged, the lowest at {min(t.lr_factor for t, _, _ in diverged):.2g}×.")
     else:
-        notes.append("None diverged.")
+        notes.append("None diverged in the search.")
     if groups["out of memory"]:
         notes.append(f"{len(groups['out of memory']):,} ran out of memory.")
     return Chart(key, title, " ".join(notes), chart)

@@ -90,7 +90,7 @@ def utilization(view: View, findings: Sequence[Finding]) -> Chart:
     if view.device == "cpu":
         return Chart(key, title, "The ranks were CPU processes, so there is none.")
     named = [view.record.trial(finding.trials[0]) for finding in findings if finding.is_fault]
-    running = [trial for trial in view.trials if trial.status == "running"][: len(SERIES)]
+    running = [trial for trial in view.everything if trial.status == "running"][: len(SERIES)]
     trials = {trial.id: trial for trial in [*filter(None, [view.best]), *view.featured, *named, *running]}
     chart = figure(axis("Minutes since the trial's first sample", rangemode="tozero"), axis("Busy (%)", range=[0, 104]))
     choices: dict[str, str] = {}

@@ -11,6 +11,8 @@ from plotly.offline import get_plotlyjs
 from search._diagnosis import diagnose
 from search._report import comparisons, curves
 from search._report.figures import SERIES
+from search._report.losers import why_not
+from search._report.measurements import tables
 from search._report.samples import LEAST_SCORE, read_samples
 from search._report.table import columns
 from search._report.verdict import verdict
@@ -23,13 +25,13 @@ _GOALS = {
     "energy": "the least energy",
     "cost": "the least cost",
 }
-_COMPARED = ("gpus", "global_batch", "subdivisions", "learning_rate", "map50", "time")
+_COMPARED = ("gpus", "global_batch", "subdivisions", "learning_rate", "warmup_factor", "map50", "time")
 
 
 def as_html(view: View, table: bytes) -> bytes:
     findings = diagnose(view.record)
     charts = [
-        comparisons.accuracy_and_time(view),
+        comparisons.accuracy_and_cost(view),
         comparisons.speed_up(view),
         comparisons.rate_and_batch(view),
         comparisons.memory(view),
@@ -39,6 +41,9 @@ def as_html(view: View, table: bytes) -> bytes:
         comparisons.classes(view),
     ]
     every_column = columns(view)
+    compared = dict.fromkeys([*_COMPARED, view.goal.optimize])
+    if all(trial.warmup_factor == 1 for trial in view.featured):
+        del compared["warmup_factor"]
     environment = Environment(
         loader=PackageLoader(__package__, "page"),
         autoescape=True,
@@ -54,13 +59,15 @@ def as_html(view: View, table: bytes) -> bytes:
         findings=findings,
         some_of=some_of,
         outcome=outcome,
+        why_not=why_not,
+        tables=tables(view),
         charts=charts,
         figures={chart.key: chart.figure.to_plotly_json() for chart in charts if chart.figure},
         samples=read_samples(view.folder, len(view.facts["classes"])) if view.finished and view.best else [],
         least_score=LEAST_SCORE,
         colours=SERIES,
         columns=every_column,
-        compared=[every_column[key] for key in dict.fromkeys([*_COMPARED, view.goal.optimize]) if key in every_column],
+        compared=[every_column[key] for key in compared if key in every_column],
         csv=base64.b64encode(table).decode(),
         provenance=_provenance(view),
         hardware=sorted({name for trial in view.trials if (name := trial.environment.get("device_name"))}),

@@ -6,15 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from search._report.losers import why_not
 from search._report.view import PREDICTIONS, View
 from search._trial import Trial
-from search._units import COSTS, cost_of, last_line, outcome, rounded
+from search._units import COSTS, last_line, outcome, rounded
 
 _FIELDS = (
     *("id", "role", "status", "device", "gpus", "global_batch", "subdivisions", "micro_batch"),
     *("learning_rate", "lr_factor", "seed", "images_seen", "updates", "map50", "map50_95"),
     *("images_per_s", "network_only_images_per_s", "data_wait_share", "train_s", "peak_memory_mib"),
     *("card_memory_mib", "power_w", "energy_j", "restarts", "mlflow_run_id"),
+    *("warmup_factor", "rerun_of", "test_map50", "test_map50_95", "noise_scale"),
 )
 _MOST_CLASS_COLUMNS = 100
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -38,7 +40,12 @@ def columns(view: View) -> dict[str, Column]:
     def final(trial: Trial, value: float | None) -> float | None:
         return value if trial.status == "finished" else None
 
-    cost, cost_name = cost_of(view.goal.optimize, view.device)
+    def predicted(trial: Trial, measure: str) -> float | None:
+        """A layout's prediction owes nothing to a rerun."""
+        return None if trial.rerun_of else view.predicted(trial, measure)
+
+    cost, cost_name = view.cost
+    warmups_differ = any(trial.warmup_factor != 1 for trial in view.trials)
     every = {
         "status": Column("Status", outcome, is_text=True),
         "gpus": Column(view.ranks, lambda t: t.gpus),
@@ -47,17 +54,18 @@ def columns(view: View) -> dict[str, Column]:
         "micro_batch": Column("Micro-batch", lambda t: t.layout.micro_batch),
         "learning_rate": Column("Rate", lambda t: t.learning_rate, "{:.3g}".format),
         "lr_factor": Column("×\N{NO-BREAK SPACE}linear rule", lambda t: t.lr_factor, "{:.2f}".format),
+        "warmup_factor": Column("Warm-up", lambda t: t.warmup_factor if warmups_differ else None, "×{:g}".format),
         "map50": Column("mAP@0.5", lambda t: final(t, t.map50), "{:.3f}".format),
         "map50_95": Column("mAP@ 0.5:0.95", lambda t: final(t, t.map50_95), "{:.3f}".format),
-        "time": Column("Predicted time", view.predicted, COSTS["time"]),
-        cost: Column(f"Predicted {cost_name}", lambda t: view.predicted(t, cost), COSTS[cost]),
+        "time": Column("Predicted time", lambda t: predicted(t, "time"), COSTS["time"]),
+        cost: Column(f"Predicted {cost_name}", lambda t: predicted(t, cost), COSTS[cost]),
         "images_per_s": Column("Images/s", lambda t: t.images_per_s, rounded),
         "data_wait_share": Column("Data wait", lambda t: t.data_wait_share, "{:.0%}".format),
         "peak_memory_mib": Column("Peak MiB", lambda t: t.peak_memory_mib, rounded),
         "restarts": Column("Restarts", lambda t: t.restarts or None),
-        "reason": Column("Why not the best", view.why_not, is_text=True),
+        "reason": Column("Why not the best", lambda t: why_not(view, t), is_text=True),
     }
-    return {key: column for key, column in every.items() if any(column.value(t) is not None for t in view.trials)}
+    return {key: column for key, column in every.items() if any(column.value(t) is not None for t in view.everything)}
 
 
 def as_csv(view: View) -> bytes:
@@ -67,7 +75,7 @@ def as_csv(view: View) -> bytes:
     # Quoted text also stays in one cell where a spreadsheet splits at semicolons.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow([*_FIELDS, *PREDICTIONS.values(), "best", "sweep", "reason", *(f"ap50 {c}" for c in classes)])
-    for trial in view.trials:
+    for trial in view.everything:
         fields = vars(trial) | {"micro_batch": trial.layout.micro_batch}
         scores = (trial.ap_per_class or [None] * len(classes))[: len(classes)]
         row = [

@@ -3,11 +3,13 @@
 import difflib
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from search._hardware import count_ranks
+from search._report.losers import mishap
 from search._report.view import View
-from search._units import COSTS, cost_of, outcome, rounded
+from search._trial import Trial
+from search._units import COSTS, counted, outcome, rounded
 from trainers._files import is_file, read_text, split_lines
 
 
@@ -27,9 +29,12 @@ class DiffLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
+    state: str
+    """Its class in page.css."""
     headline: str
     detail: str | None
     tiles: list[Tile]
+    cost: str | None
     outcomes: str
     diff: list[DiffLine] | None
 
@@ -37,26 +42,63 @@ class Verdict:
 def verdict(view: View) -> Verdict:
     counts = Counter(outcome(trial) for trial in view.trials)
     outcomes = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    best, reason = view.best, view.facts.get("reason")
+    outcomes += f", and {counted(len(view.reruns), 'rerun')}" if view.reruns else ""
+    best, detail = view.best, view.facts.get("reason")
     if view.finished:
-        headline, detail = str(reason), None
+        first, stop, detail = str(detail).partition(". ")
+        headline = first + stop.strip()
     else:
-        ended = len(view.trials) - counts["running"] - counts["interrupted"]
-        headline = f"No verdict yet: {ended:,} of {view.facts['sweep']['budget']['trials']:,} trials have ended."
+        reruns = f" and {counted(count, 'rerun')}" if (count := _ended(view.reruns)) else ""
+        most = view.facts["sweep"]["budget"]["trials"]
+        headline = f"No verdict yet: {_ended(view.trials):,} of up to {most:,} trials{reruns} have ended."
         headline += f" {best.id} is the best so far." if best else ""
-        detail = reason
     path, diff = view.folder / "best.cfg", None
     if view.finished and best and is_file(path):
         diff = cfg_diff(view.facts["cfg"], read_text(path))
-    return Verdict(headline, detail, _tiles(view), outcomes, diff)
+    tiles = []
+    if best:
+        tiles = _rerun_tiles(view, view.verdict) if view.verdict else _single_run_tiles(view, best)
+        tiles.append(_winner_tile(best))
+    return Verdict(_state(view), headline, detail, tiles, view.facts.get("cost"), outcomes, diff)
 
 
-def _tiles(view: View) -> list[Tile]:
-    best = view.best
-    if best is None:
-        return []
+def _ended(trials: list[Trial]) -> int:
+    return sum(trial.status not in ("running", "interrupted") for trial in trials)
+
+
+def _state(view: View) -> str:
+    if not (view.finished and view.best):
+        return "open"
+    if view.verdict:
+        return "kept" if view.verdict["status"] == "refuted" else str(view.verdict["status"])
+    return "kept" if view.best is view.baseline else "unconfirmed"
+
+
+def _rerun_tiles(view: View, figures: dict[str, Any]) -> list[Tile]:
+    """They are the challenger's where the standard wins, so each names its trial."""
+    name, tiles = figures["finalist"], []
+    if broken := view.broken(name):
+        return [Tile(f"A rerun of {name}", mishap(broken[0]), f"{broken[0].id}, on seed {broken[0].seed}")]
+    titles = {
+        "speedup": "Speed-up",
+        **({} if view.cost[0] == "time" else {"gain": f"Saving in {view.cost[1]}"}),
+        "map50_delta": "mAP@0.5 difference",
+        "test_map50_delta": "Test mAP@0.5 difference",
+    }
+    for key, title in titles.items():
+        if (value := figures[key]) is None:
+            continue
+        form = "{:.2f}×" if key in ("speedup", "gain") else "{:+.3f}" if abs(value) >= 0.001 else "{:+.4f}"
+        note = "too few reruns for an interval"
+        if interval := figures[f"{key}_interval"]:
+            note = f"{figures['confidence']:.0%} interval {' to '.join(map(form.format, interval))}"
+        tiles.append(Tile(f"{title}, {name}", form.format(value), note))
+    return tiles
+
+
+def _single_run_tiles(view: View, best: Trial) -> list[Tile]:
     baseline = view.baseline if view.baseline is not best and view.baseline is view.ranking.standard else None
-    cost, name = cost_of(view.goal.optimize, view.device)
+    cost, name = view.cost
     tiles = []
     if ours := view.predicted(best, cost):
         theirs = baseline and view.predicted(baseline, cost)
@@ -65,9 +107,13 @@ def _tiles(view: View) -> list[Tile]:
     note = f"baseline {baseline.map50:.3f}, " if baseline else ""
     tiles.append(Tile("mAP@0.5", f"{best.map50:.3f}", f"{note}needed {view.needed_map50:.3f}"))
     note = f"baseline {rounded(baseline.images_per_s)}" if baseline else "in the steady state"
-    tiles.append(Tile("Images/s", rounded(best.images_per_s), note))
+    return [*tiles, Tile("Images/s", rounded(best.images_per_s), note)]
+
+
+def _winner_tile(best: Trial) -> Tile:
     note = f"global batch {best.global_batch}, rate {best.learning_rate:.3g}"
-    return [*tiles, Tile("Runs on", count_ranks(best.gpus, best.device), note)]
+    note += f", warm-up ×{best.warmup_factor:g}" if best.warmup_factor != 1 else ""
+    return Tile(f"{best.id} runs on", count_ranks(best.gpus, best.device), note)
 
 
 def cfg_diff(before: str, after: str) -> list[DiffLine]:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from search._folder import standing
-from search._policy.ranking import Projection, Ranking, choose, needed_map50, objective, shortfall
+from search._policy.models import Profile
+from search._policy.ranking import Projection, Ranking, choose, needed_map50, shortfall
 from search._record import Record
 from search._sweep_file import Goal
 from search._trial import Trial
-from search._units import cost_of, last_line
+from search._units import cost_of
 from trainers._contract import Device, Layout
 from trainers._errors import bad_input
 from trainers._files import read_text
@@ -30,6 +31,8 @@ class View:
     record: Record
     status: str
     trials: list[Trial]
+    """The controls and the search's."""
+    reruns: list[Trial]
     goal: Goal
     projections: dict[Layout, Projection]
     caveats: list[str]
@@ -52,8 +55,37 @@ class View:
         return bool(self.facts["status"] == "finished")
 
     @property
+    def verdict(self) -> dict[str, Any] | None:
+        """What the reruns showed, as in result.json."""
+        return self.facts.get("verdict") if self.finished else None
+
+    def comparison(self, trial: Trial) -> dict[str, Any] | None:
+        """Of a finalist's reruns with the standard's."""
+        finalists = self.verdict["finalists"] if self.verdict else []
+        return next((each for each in finalists if each["finalist"] == trial.id), None)
+
+    def broken(self, name: str) -> list[Trial]:
+        """That finalist's reruns that diverged, ran out of memory or learned nothing."""
+        finalists = self.verdict["finalists"] if self.verdict else []
+        return [t for t in self.reruns if t.rerun_of == name and any(t.id in each["broken"] for each in finalists)]
+
+    @cached_property
+    def everything(self) -> list[Trial]:
+        """By number."""
+        return sorted([*self.trials, *self.reruns], key=lambda trial: int(trial.id[1:]))
+
+    @property
+    def cost(self) -> tuple[str, str]:
+        """The goal's key of `COSTS`, and its name."""
+        return cost_of(self.goal.optimize, self.device)
+
+    @property
     def device(self) -> Device:
-        return self.trials[0].device if self.trials else "cpu"
+        return self.trials[0].device if self.trials else self.facts["hardware"]["device"]
+
+    @cached_property
+    def profiles(self) -> list[Profile]:
+        return [Profile(**each) for each in self.facts.get("profiles", [])]
 
     @property
     def ranks(self) -> str:
@@ -85,24 +117,6 @@ class View:
             return next((trial for trial in self.trials if trial.id == self.facts.get("best")), None)
         return self.ranking.best
 
-    def why_not(self, trial: Trial) -> str | None:
-        """What kept a trial from being the best."""
-        if trial is self.best or trial.status == "running":
-            return None
-        if trial.status != "finished":
-            return last_line(trial.reason)
-        if not self.qualifies(trial):
-            return f"mAP {_least(self.needed_map50 - (trial.map50 or 0))} short"
-        if self.best is None:
-            return None
-        ours, theirs = (objective(each, self.projections, self.goal) for each in (trial, self.best))
-        if ours is None or theirs is None:
-            return "not timed"
-        if self.goal.optimize != "map" and ours > theirs:
-            return f"{_more(ours / theirs)} {cost_of(self.goal.optimize, self.device)[1]}"
-        gap = (self.best.map50 or 0) - (trial.map50 or 0)
-        return f"mAP {_least(gap)} lower" if gap > 0 else "a tie"
-
     @cached_property
     def featured(self) -> list[Trial]:
         """The controls and the best."""
@@ -113,9 +127,12 @@ class View:
         return "best" if trial is self.best else trial.role
 
     def label(self, trial: Trial) -> str:
+        if trial.rerun_of:
+            return f"{trial.id} rerun of {trial.rerun_of}"
         words: list[str] = [] if trial.role == "search" else [trial.role]
         if trial is self.best:
-            words.append("winner" if self.finished else "best so far")
+            unsure = self.verdict and self.verdict["status"] == "inconclusive"
+            words.append("likeliest winner" if unsure else "winner" if self.finished else "best so far")
         return f"{trial.id} {', '.join(words)}".strip()
 
 
@@ -128,7 +145,8 @@ def read_view(folder: Path, record: Record) -> View:
             folder=folder,
             record=record,
             status=status,
-            trials=trials,
+            trials=[trial for trial in trials if not trial.rerun_of],
+            reruns=[trial for trial in trials if trial.rerun_of],
             goal=Goal.model_validate(result["goal"]),
             projections=dict(_projection(trial) for trial in result["trials"] if trial[PREDICTIONS["time"]]),
             caveats=list(result["caveats"]),
@@ -149,14 +167,3 @@ def _projection(trial: dict[str, Any]) -> tuple[Layout, Projection]:
     time, energy, cost = (trial[PREDICTIONS[goal]] for goal in ("time", "energy", "cost"))
     # result.json has no GPU-hours for CPU ranks.
     return layout, Projection(time, layout.gpus * time / 3600, energy and float(energy), cost and float(cost))
-
-
-def _more(ratio: float) -> str:
-    if ratio >= 2:
-        return f"{ratio:.1f}× the"
-    return f"{ratio - 1:.0%} more" if ratio >= 1.01 else "under 1% more"
-
-
-def _least(gap: float) -> str:
-    """A gap in mAP, which must not read as none."""
-    return f"{gap:.3f}" if gap >= 0.0005 else "under 0.001"

@@ -5,12 +5,24 @@ import random
 from contextlib import closing
 from dataclasses import replace
 
+from search._policy import ranking
+from search._policy.models import Models, Profile
+from search._policy.proof import Proof
 from search._record import Point, Record
 from search._results import Results
 from search._trial import Trial
-from tests.search.builders import facts_of
+from tests.search.builders import facts_of, plan_of
+from tests.search.builders import trial as made_trial
 
 CARD_MIB = 24_000
+SPACE = "search: {gpus: [1, 2, 4], global_batch: [16, 32, 64, 128], subdivisions: [1, 2]}"
+_CARD = {"gpus": 1, "subdivisions": 1, "card_memory_mib": CARD_MIB}
+PROFILES = [
+    Profile(**_CARD, global_batch=16, images_per_s=120, peak_memory_mib=6000),
+    Profile(**_CARD, global_batch=32, images_per_s=150, peak_memory_mib=11_500, busy_neighbour=True),
+    Profile(**_CARD, global_batch=64, images_per_s=160, peak_memory_mib=22_500),
+    Profile(**_CARD, global_batch=128, status="oom", reason="CUDA out of memory"),
+]
 _STARTED_AT = 1_790_000_000
 _GPU_SERIES = {
     "memory_usage_megabytes": 12_000,
@@ -22,10 +34,19 @@ _GPU_SERIES = {
 }
 
 
+RERUNS = {
+    "confirmed": lambda original, seed: {"map50": original.map50 + seed / 1000},
+    "inconclusive": lambda original, seed: {"map50": original.map50 + (seed - 2) / 100},
+    "kept": lambda original, seed: {} if original.role == "baseline" else {"map50": 0.76 + seed / 1000},
+}
+"""`changes` for `judged_sweep`, by the state that they give its report."""
+
+
 def store_sweep(folder, plan, trials, status="finished", weights=b""):
     """Leaves in `folder` what a sweep with these pairs of a trial and its points would."""
     folder.mkdir(exist_ok=True)
-    with closing(Record.create(folder, facts_of(plan), trials)) as record:
+    facts = facts_of(plan) | {"profiles": [vars(each) for each in plan.models.profiles]}
+    with closing(Record.create(folder, facts, trials)) as record:
         results = Results(plan, record, folder)
         if status == "finished":
             if best := results.ranking().best:
@@ -47,6 +68,38 @@ def emulated_trials(plan, count, samples=40, reports=50):
             role, layout, factor = "search", rng.choice(plan.space.layouts), 2 ** rng.uniform(-2, 1)
         trial = _trial(plan, f"t{number:03}", role, layout, factor, rng)
         yield trial, _points(plan, trial, samples, reports, rng)
+
+
+def judged_sweep(work, changes=lambda original, seed: {}, text="", status="finished"):
+    """In the search, t002 is the fastest that is accurate enough, before t003 and t004. Speeds vary by 1% a seed."""
+    plan = replace(plan_of(work, f"{SPACE}\n{text}"), models=Models(PROFILES))
+    trials = [
+        _steady("t000", 0.8, 100, (1, 16, 2), role="baseline"),
+        _steady("t001", 0.75, 400, (4, 64, 2), role="linear"),
+        _steady("t002", 0.798, 300, (4, 64, 1), lr_factor=0.5, warmup_factor=4),
+        _steady("t003", 0.797, 210, (2, 32, 2), lr_factor=0.7),
+        _steady("t004", 0.795, 150, (1, 32, 1)),
+    ]
+
+    def varied(original, seed):
+        return {"images_per_s": original.images_per_s * (0.98 + seed / 100)} | changes(original, seed)
+
+    return store_sweep(work / "out", plan, [(each, []) for each in with_reruns(plan, trials, varied)], status)
+
+
+def _steady(name, map50, speed, layout, lr_factor=1, **more):
+    more |= {"lr_factor": lr_factor, "learning_rate": 0.004 * lr_factor * layout[1] / 16, "power_w": 280 * layout[0]}
+    return made_trial(name, map50, speed, layout, images_seen=12800, **more)
+
+
+def with_reruns(plan, trials, changes=lambda original, seed: {}):
+    """Adds the reruns that the sweep would ask for. Each is like its original, but for its `changes`."""
+    trials, terms = list(trials), (plan.workload, plan.sweep.goal)
+    while due := Proof(trials, ranking.rank(trials, *terms), *terms, plan.fresh_seeds).next_round():
+        original, seed = due[0]
+        rerun = replace(original, id=f"t{len(trials):03}", role="confirm", rerun_of=original.id, seed=seed)
+        trials.append(replace(rerun, **changes(original, seed)))
+    return trials
 
 
 def _trial(plan, name, role, layout, factor, rng):

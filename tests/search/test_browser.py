@@ -9,6 +9,7 @@ from search._inputs import read_inputs
 from search._report import write_report
 from search._report.samples import read_samples, write_samples
 from tests.search.browser import needs_chromium, new_tab, open_report
+from tests.search.emulated import RERUNS, judged_sweep
 from tests.search.markup import CLASSES, COMMENT, FILE_NAME, REASON, SWEEP_NAME
 from tests.support import ROOT
 
@@ -37,7 +38,7 @@ def test_a_real_sweeps_report_works_offline(browser, demo, demo_copy, tmp_path):
     shutil.copy(demo_copy / "report.html", tmp_path)
     with new_tab(browser, offline=True) as tab:
         page = open_report(tab, tmp_path)
-        assert page.inner_text(".headline") == demo.result["reason"]
+        assert " ".join(page.locator(".headline, .detail").all_inner_texts()) == demo.result["reason"]
         assert page.locator("#diff .diff").bounding_box()["y"] < 500
         drawn = page.locator("figure:has(.main-svg .trace)").evaluate_all("all => all.map(each => each.id)")
         assert drawn == ["pareto", "speedup", "rates", "memory", "loss", "map", "classes"]
@@ -48,7 +49,7 @@ def test_a_real_sweeps_report_works_offline(browser, demo, demo_copy, tmp_path):
         assert "The ranks were CPU processes" in page.inner_text("#utilization")
         assert page.locator("#samples img").evaluate_all("all => all.map(each => each.naturalWidth)") == [64] * 6
         assert page.locator("#samples .detection").count() >= 6
-        assert page.locator("#trials tbody tr").count() == 8
+        assert page.locator("#trials tbody tr").count() == len(demo.result["trials"])
     assert (tab.errors, tab.requests) == ([], [(tmp_path / "report.html").as_uri()])
 
 
@@ -94,6 +95,19 @@ def test_the_table_sorts_by_value_and_downloads_as_csv(tab, odd):
 def test_the_report_fits_a_phone(browser, odd):
     with new_tab(browser, width=390) as tab:
         assert open_report(tab, odd.folder).evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_verdicts_differ_by_more_than_colour_and_fit_a_phone(browser, tmp_path_factory):
+    looks = []
+    for changes in RERUNS.values():
+        write_report(folder := judged_sweep(tmp_path_factory.mktemp("judged"), changes))
+        with new_tab(browser, width=390) as tab:
+            page = open_report(tab, folder)
+            sign = page.eval_on_selector(".headline", "each => getComputedStyle(each, '::before').content")
+            looks.append((sign, page.eval_on_selector("#verdict", "each => getComputedStyle(each).borderTopStyle")))
+            assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert tab.errors == []
+    assert looks == [('"✓"', "solid"), ('"?"', "dashed"), ('"="', "double")]
 
 
 def test_names_stay_text_in_the_report_and_the_csv(tab, odd):

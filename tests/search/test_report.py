@@ -12,16 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from search._cli import main
+from search._policy.models import Models, Profile
 from search._record import Record
 from search._report import write_report
-from search._report.comparisons import pareto_front
+from search._report.comparisons import accuracy_and_cost, rate_and_batch
+from search._report.losers import why_not
 from search._report.verdict import cfg_diff
-from search._report.view import read_view
+from search._report.view import PREDICTIONS, read_view
 from tests.search.builders import plan_of, trial
 from tests.search.commands import result_of
-from tests.search.emulated import emulated_trials, store_sweep
-
-SPACE = "search: {gpus: [1, 2, 4], global_batch: [16, 32, 64, 128], subdivisions: [1, 2]}"
+from tests.search.emulated import RERUNS, SPACE, emulated_trials, judged_sweep, store_sweep, with_reruns
+from tests.search.markup import REASON
 
 
 @pytest.fixture
@@ -65,6 +66,22 @@ def text_of(folder):
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", page[page.index("<body>") : page.index("<script")])).split())
 
 
+def view_of(folder):
+    with closing(Record(folder)) as record:
+        return read_view(folder, record)
+
+
+def reasons_of(folder):
+    view = view_of(folder)
+    return [why_not(view, each) for each in view.everything]
+
+
+def top_of(folder):
+    """The card's state and its headline."""
+    page = write_report(folder)[0].read_text("utf-8")
+    return re.search(r'id="verdict" class="card (\w+)">\s*<h2 class="headline">(.*?)</h2>', page).groups()
+
+
 BASELINE = trial("t000", 0.8, 100, (1, 16, 2), role="baseline", images_seen=12800, learning_rate=0.004)
 
 
@@ -78,9 +95,7 @@ def test_every_trial_is_told_why_it_is_not_the_best(tmp_path):
         trial("t005", status="failed", reason="Traceback\nValueError: no"),
     ]
     folder = written(tmp_path, SPACE, trials)
-    with closing(Record(folder)) as record:
-        view = read_view(folder, record)
-    assert list(map(view.why_not, view.trials)) == [
+    assert reasons_of(folder) == [
         *("91% more time", "mAP 0.040 short", None, "mAP 0.003 lower", "mAP under 0.001 short", "ValueError: no")
     ]
     text = text_of(folder)
@@ -93,7 +108,7 @@ def test_every_trial_is_told_why_it_is_not_the_best(tmp_path):
 @pytest.mark.parametrize(
     ("text", "trials", "status", "expected"),
     [
-        ("", [], "running", "No verdict yet: 0 of 16 trials have ended."),
+        ("", [], "running", "No verdict yet: 0 of up to 16 trials have ended."),
         ("", [BASELINE, trial("t001", status="interrupted")], "interrupted", "ended. t000 is the best so far."),
         ("", [BASELINE], "finished", "The baseline wins"),
         ("", [replace(BASELINE, map50=0.01)], "finished", "No winner: no finished trial reached"),
@@ -109,6 +124,122 @@ def test_a_sweep_has_a_report_however_it_went(tmp_path, text, trials, status, ex
     folder = written(tmp_path, text, trials, status)
     assert expected in text_of(folder)
     assert len(rows_of(folder)) == len(trials)
+
+
+@pytest.mark.parametrize(
+    ("state", "headline", "tiles"),
+    [
+        ("confirmed", "Confirmed: t002 wins.", "t002 -0.002 95% interval -0.004 to +0.000 t002 runs on 4 GPUs"),
+        ("inconclusive", "Inconclusive: t002 is the likeliest winner.", "t002 -0.002 95% interval -0.025 to +0.021"),
+        ("kept", "The baseline wins over its best challenger, t002.", "-0.040 to -0.036 t000 runs on 1 GPU"),
+    ],
+)
+def test_the_top_shows_what_the_reruns_found(tmp_path, state, headline, tiles):
+    folder = judged_sweep(tmp_path, RERUNS[state])
+    assert top_of(folder) == (state, headline)
+    text, result = text_of(folder), result_of(folder)
+    low, high = result["verdict"]["speedup_interval"]
+    assert f"Speed-up, t002 {result['verdict']['speedup']:.2f}× 95% interval {low:.2f}× to {high:.2f}×" in text
+    assert tiles in text
+    assert result["reason"] in text
+    assert "The sweep took" in text
+    assert "from single runs" not in text
+    assert ("t002 likeliest winner" in text) == (state == "inconclusive")
+
+
+def test_a_winner_without_reruns_does_not_look_confirmed(tmp_path):
+    folder = judged_sweep(tmp_path, text="budget: {confirm_seeds: 0}")
+    assert top_of(folder)[0] == "unconfirmed"
+    assert "These figures are from single runs. Predicted time" in text_of(folder)
+    assert "Reruns on fresh seeds" not in text_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "expected"),
+    [
+        ("budget: {confirm_seeds: 1}", {}, "t002 -0.002 too few reruns for an interval"),
+        ("", {"test_map50": 0.7}, "Test mAP@0.5 difference, t002 +0.0000 95% interval"),
+        ("goal: {optimize: energy}", {}, "Saving in energy, t004 1.47×"),
+        ("", {}, "rate 0.008, warm-up ×4"),
+        ("", {}, "Warm-up ×1 ×1 ×4 mAP@0.5"),
+        ("", {}, "5 finished, and 6 reruns"),
+        ("", {}, "t000 baseline t005 1 0.800 99.0 135.3 s t007 2 0.800 100 134.0 s t009 3 0.800 101 132.7 s t002"),
+        ("", {}, "150 11,500 busy neighbour 1 64 64 160 22,500 over 90% of the card 1 128 128 – – out of memory"),
+    ],
+)
+def test_the_page_has_the_evidence(tmp_path, text, changes, expected):
+    folder = judged_sweep(tmp_path, lambda *_: changes, text)
+    write_report(folder)
+    assert expected in text_of(folder)
+
+
+def test_reruns_do_not_count_against_the_budget(tmp_path):
+    folder = judged_sweep(tmp_path, text="budget: {trials: 5}", status="interrupted")
+    headline = "No verdict yet: 5 of up to 5 trials and 6 reruns have ended. t002 is the best so far."
+    assert top_of(folder) == ("open", headline)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"map50": 0.76}, "mAP 0.030 short in reruns"),
+        ({"images_per_s": 90}, "no less time in reruns"),
+        ({"status": "diverged"}, "a rerun diverged"),
+        ({"map50": 0.01}, "a rerun learned nothing"),
+        ({"environment": {"execution": "other"}}, "not timed in reruns"),
+    ],
+)
+def test_an_overruled_trial_is_told_what_its_reruns_lacked(tmp_path, changes, reason):
+    folder = judged_sweep(tmp_path, lambda original, _: changes if original.id == "t002" else {})
+    assert top_of(folder) == ("confirmed", "Confirmed: t003 wins.")
+    baseline, _, overruled, winner, slower, *reruns = reasons_of(folder)
+    assert (baseline, overruled, winner, slower) == ("2.0× the time in reruns", reason, None, "36% more time")
+    assert set(reruns) == {None}
+
+
+def test_a_cheaper_trial_that_was_not_rerun_is_not_called_worse(tmp_path):
+    folder = judged_sweep(tmp_path, lambda original, _: {} if original.role == "baseline" else {"status": "oom"})
+    assert top_of(folder)[0] == "kept"
+    assert "A rerun of t002 ran out of memory t006, on seed 1" in text_of(folder)
+    assert reasons_of(folder)[2:5] == [*["a rerun ran out of memory"] * 2, "not confirmed by reruns"]
+
+
+@pytest.mark.parametrize(
+    ("map50", "reasons"), [(0.85, ["mAP 0.050 lower in reruns", None]), (0.7, [None, "mAP no higher in reruns"])]
+)
+def test_reruns_also_decide_who_is_the_most_accurate(tmp_path, map50, reasons):
+    plan = plan_of(tmp_path, "goal: {optimize: map}")
+    trials = with_reruns(plan, [BASELINE, trial("t001", 0.9)], lambda t, _: {"map50": map50} if t.id == "t001" else {})
+    assert reasons_of(store_sweep(tmp_path / "out", plan, [(each, []) for each in trials]))[:2] == reasons
+
+
+@pytest.mark.parametrize(("goal", "unit"), [("time", 1), ("gpu_hours", 1 / 3600), ("energy", 3600), ("cost", 1)])
+def test_the_front_is_the_results_and_no_rerun_is_drawn(tmp_path, goal, unit):
+    folder = judged_sweep(tmp_path, RERUNS["kept"], f"goal: {{optimize: {goal}, price_per_gpu_hour: 2}}")
+    view, result = view_of(folder), result_of(folder)
+    costs = {each["id"]: each[PREDICTIONS[goal]] / unit for each in result["trials"]}
+    charts = [{trace.name: trace for trace in draw(view).figure.data} for draw in (accuracy_and_cost, rate_and_batch)]
+    assert charts[0]["Pareto front"].x[:-1] == pytest.approx([costs[name] for name in result["pareto"][goal]])
+    for traces in charts:
+        assert sum(len(trace.x) for trace in traces.values() if trace.mode == "markers") == 5
+        assert len(traces["lost in reruns"].x) == len(result["verdict"]["finalists"])
+
+
+def test_the_csv_has_the_reruns(tmp_path):
+    folder = judged_sweep(tmp_path, lambda *_: {"test_map50": 0.7, "test_map50_95": 0.4})
+    write_report(folder)
+    row = list(rows_of(folder)[6].items())
+    at = row.index(("mlflow_run_id", "")) + 1
+    expected = {"warmup_factor": "4", "rerun_of": "t002", "test_map50": "0.7", "test_map50_95": "0.4"}
+    assert dict(row[at : at + 5]) == expected | {"noise_scale": ""}
+
+
+def test_a_profiles_error_stays_text_and_cpu_ranks_are_no_gpus(tmp_path):
+    crashed = Profile(gpus=1, global_batch=16, subdivisions=2, status="failed", reason=REASON)
+    plan = replace(plan_of(tmp_path, "", gpus=0), models=Models([crashed]))
+    folder = store_sweep(tmp_path / "out", plan, [], "running")
+    assert "<img src=x" not in write_report(folder)[0].read_text("utf-8")
+    assert f"CPU ranks Global batch Micro-batch Note 1 16 8 crashed: {REASON}" in text_of(folder)
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1"])
@@ -136,12 +267,6 @@ def test_a_damaged_folder_is_named_and_keeps_its_report(tmp_path, capsys, name, 
     assert main(["report", str(folder)]) == 2
     assert message in capsys.readouterr().err
     assert (folder / "report.html").read_bytes() == before
-
-
-@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5))))
-def test_the_pareto_front_is_what_nothing_beats(points):
-    unbeaten = {p for p in points if not any(q != p and q[0] <= p[0] and q[1] >= p[1] for q in points)}
-    assert pareto_front(points) == sorted(unbeaten)
 
 
 @given(st.lists(st.sampled_from("abc"), max_size=8), st.lists(st.sampled_from("abc"), max_size=8))

@@ -1,0 +1,71 @@
+"""Says in a few words what kept a trial from being the best."""
+
+from search._policy.ranking import objective
+from search._report.view import View
+from search._trial import Trial
+from search._units import last_line
+
+
+def why_not(view: View, trial: Trial) -> str | None:
+    """Reruns outweigh the search's single runs, and are no rivals themselves."""
+    if trial is view.best or trial.rerun_of or trial.status == "running":
+        return None
+    if trial.status != "finished":
+        return last_line(trial.reason)
+    return lost_in_reruns(view, trial) or _outdone_standard(view, trial) or _lost_in_search(view, trial)
+
+
+def lost_in_reruns(view: View, trial: Trial) -> str | None:
+    """The condition that a finalist's reruns did not meet."""
+    if trial is view.best or not (comparison := view.comparison(trial)):
+        return None
+    if broken := view.broken(trial.id):
+        return f"a rerun {mishap(broken[0])}"
+    delta, gain = comparison["map50_delta"], comparison["gain"]
+    if view.goal.optimize == "map":
+        return "mAP no higher in reruns" if delta <= 0 else None
+    if (short := round(-delta - view.goal.max_map_drop, 9)) > 0:
+        return f"mAP {_least(short)} short in reruns"
+    if gain is None:
+        return "not timed in reruns"
+    return f"no less {view.cost[1]} in reruns" if gain <= 1 else None
+
+
+def mishap(rerun: Trial) -> str:
+    """Of a broken one."""
+    return {"finished": "learned nothing", "oom": "ran out of memory"}.get(rerun.status, rerun.status)
+
+
+def _outdone_standard(view: View, trial: Trial) -> str | None:
+    if not view.verdict or trial.id != view.verdict["baseline"]:
+        return None
+    if view.goal.optimize == "map":
+        return f"mAP {_least(view.verdict['map50_delta'])} lower in reruns"
+    return f"{_more(view.verdict['gain'])} {view.cost[1]} in reruns"
+
+
+def _lost_in_search(view: View, trial: Trial) -> str | None:
+    if not view.qualifies(trial):
+        return f"mAP {_least(view.needed_map50 - (trial.map50 or 0))} short"
+    if view.best is None:
+        return None
+    ours, theirs = (objective(each, view.projections, view.goal) for each in (trial, view.best))
+    if ours is None or theirs is None:
+        return "not timed"
+    if view.goal.optimize != "map" and ours > theirs:
+        return f"{_more(ours / theirs)} {view.cost[1]}"
+    gap = (view.best.map50 or 0) - (trial.map50 or 0)
+    if ours < theirs or (gap < 0 and view.best is not view.baseline):
+        return "not confirmed by reruns"
+    return f"mAP {_least(gap)} lower" if gap > 0 else "a tie"
+
+
+def _more(ratio: float) -> str:
+    if ratio >= 2:
+        return f"{ratio:.1f}× the"
+    return f"{ratio - 1:.0%} more" if ratio >= 1.01 else "under 1% more"
+
+
+def _least(gap: float) -> str:
+    """A gap in mAP, which must not read as none."""
+    return f"{gap:.3f}" if gap >= 0.0005 else "under 0.001"

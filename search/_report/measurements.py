@@ -1,0 +1,85 @@
+"""The small tables among the evidence: the reruns and the profiles."""
+
+from typing import NamedTuple
+
+from search._policy.models import MEMORY_SHARE, Models, Profile
+from search._policy.ranking import Workload, project_alone
+from search._report.view import View
+from search._trial import Trial
+from search._units import COSTS, last_line, outcome_of, rounded
+
+Row = dict[str, str | None]
+"""Its cells by their column's title."""
+
+
+class Table(NamedTuple):
+    key: str
+    title: str
+    caption: str
+    groups: dict[str, list[Row]]
+    """Rows by their heading, which may be empty."""
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that have a value."""
+        rows = [row for group in self.groups.values() for row in group]
+        return [title for title in rows[0] if any(row[title] for row in rows)]
+
+
+def tables(view: View) -> list[Table]:
+    return [table for table in (_reruns(view), _profiles(view)) if table.groups]
+
+
+def _reruns(view: View) -> Table:
+    sides = {
+        view.label(side): rows
+        for side in view.trials
+        if (rows := [_rerun(view, trial) for trial in view.reruns if trial.rerun_of == side.id])
+    }
+    caption = "The verdict rests on these alone. Each ran by itself, and its prediction is from its own timings."
+    return Table("reruns", "Reruns on fresh seeds", caption, sides)
+
+
+def _rerun(view: View, trial: Trial) -> Row:
+    finished, costs = trial.status == "finished", dict([("time", "time"), view.cost])
+    timed = finished and trial.is_timed and trial.evaluations
+    own = vars(project_alone(trial, Workload(**view.facts["workload"]), view.goal)) if timed else {}
+    scores = {"mAP@0.5": trial.map50, "Test mAP@0.5": trial.test_map50}
+    return {
+        "Trial": trial.id,
+        "Seed": str(trial.seed),
+        **{title: f"{score:.3f}" if finished and score is not None else None for title, score in scores.items()},
+        "Images/s": rounded(trial.images_per_s) if timed else None,
+        **{f"Predicted {name}": COSTS[key](own[key]) if own.get(key) else None for key, name in costs.items()},
+        "Note": _failure(trial),
+    }
+
+
+def _profiles(view: View) -> Table:
+    models = Models(view.profiles)
+    rows = [_profile(view, models, each) for each in sorted(view.profiles, key=lambda each: each.layout)]
+    caption = "Measured briefly before any training, to choose the layouts worth a trial."
+    return Table("profiles", "Profiles", caption, {"": rows} if rows else {})
+
+
+def _profile(view: View, models: Models, profile: Profile) -> Row:
+    crowded = profile.status == "finished" and models.share_of_card(profile.layout) > MEMORY_SHARE
+    notes = [
+        _failure(profile),
+        f"over {MEMORY_SHARE:.0%} of the card" if crowded else None,
+        "busy neighbour" if profile.busy_neighbour else None,
+    ]
+    return {
+        view.ranks: str(profile.gpus),
+        "Global batch": str(profile.global_batch),
+        "Micro-batch": str(profile.layout.micro_batch),
+        "Images/s": rounded(profile.images_per_s) if profile.images_per_s else None,
+        "Peak MiB": rounded(profile.peak_memory_mib) if profile.peak_memory_mib else None,
+        "Note": ", ".join(filter(None, notes)),
+    }
+
+
+def _failure(run: Trial | Profile) -> str | None:
+    if run.status == "failed" and (error := last_line(run.reason)):
+        return f"crashed: {error}"
+    return None if run.status == "finished" else outcome_of(run.status)
