@@ -116,7 +116,7 @@ class TrialQueue:
         plan, trials = self._plan, self._record.trials
         ranking = rank(trials, plan.workload, plan.sweep.goal)
         due = Proof(trials, ranking, plan.workload, plan.sweep.goal, plan.fresh_seeds).next_round()
-        seconds = sum(pace.trial_s(trial.layout, plan.schedule.images) for trial, _ in due)
+        seconds = sum(pace.trial_s(trial.layout, plan.schedule.images, rerun=True) for trial, _ in due)
         if not due or any(trial.gpus > self._capacity for trial, _ in due) or not self._has_time(seconds):
             return None
         original, seed = due[0]

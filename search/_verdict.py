@@ -88,7 +88,7 @@ def _proven(verdict: Verdict, measure: str) -> str:
         else:
             text += " There are too few comparable reruns for an interval."
     for other in verdict.comparisons:
-        if other is not deciding:
+        if other is not deciding and not other.is_likely:
             text += f" {other.finalist.id} did not hold up in its reruns."
     return text
 
@@ -106,8 +106,8 @@ def _evidence(comparison: Comparison, standard: str, measure: str) -> str:
     for label, difference in (("mAP@0.5", comparison.map50_delta), ("test mAP@0.5", comparison.test_map50_delta)):
         if difference:
             interval = difference.interval()
-            span = f" ({interval[0]:+.3f} to {interval[1]:+.3f})" if interval else ""
-            figures.append(f"{label} {difference.value:+.3f}{span}")
+            span = f" ({interval[0]:+z.3f} to {interval[1]:+z.3f})" if interval else ""
+            figures.append(f"{label} {difference.value:+z.3f}{span}")
     seeds = counted(comparison.seeds, "fresh seed")
     intervals = f", with {CONFIDENCE:.0%} intervals" if comparison.seeds > 1 else ""
     return f"{name} on {seeds}{intervals}: {', '.join(figures)}."

@@ -30,13 +30,15 @@ class Pace:
         self.eval_s = median_low(
             timed or [each.predicted_eval_s for each in profiles if each.predicted_eval_s] or [0.0]
         )
-        starts = [trial.start_up_s for trial in trials if trial.start_up_s]
-        self.start_up_s = median(starts or [each.start_up_s for each in profiles] or [0.0])
+        starts = [trial.start_up_s for trial in trials if trial.start_up_s] or [each.start_up_s for each in profiles]
+        self._warm_s = median(starts or [0.0])
+        # New processes also select their kernels in their first evaluation.
+        self._cold_s = max(starts, default=0.0) + max(timed, default=self.eval_s) - self.eval_s
 
-    def trial_s(self, layout: Layout, images: int) -> float:
+    def trial_s(self, layout: Layout, images: int, *, rerun: bool = False) -> float:
         """With a tenth to spare. It is the fixed costs alone where no speed is known."""
         speed = self._speeds.get(layout) or self._models.images_per_s(layout) or math.inf
-        return _SPARE * (self.start_up_s + images / speed + EVALUATIONS * self.eval_s)
+        return _SPARE * ((self._cold_s if rerun else self._warm_s) + images / speed + EVALUATIONS * self.eval_s)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Programme:
 
     def reruns_s(self, pace: Pace, images: int, *, per_gpu: bool = False) -> float:
         sides = (self.controls[:1], self.rivals) if self.rivals else ()
-        return self.seeds * sum(_seconds(pace, layouts, images, per_gpu) for layouts in sides)
+        return self.seeds * sum(_seconds(pace, layouts, images, per_gpu, rerun=True) for layouts in sides)
 
     def images_within(self, seconds: float, pace: Pace, fewest: int, most: int) -> int:
         """The longest trials that fit. Where those would be too short, fewer of them; but never below `fewest`."""
@@ -70,5 +72,5 @@ class Programme:
         return fewest
 
 
-def _seconds(pace: Pace, layouts: Sequence[Layout], images: int, per_gpu: bool) -> float:
-    return fmean([pace.trial_s(layout, images) * (layout.gpus if per_gpu else 1) for layout in layouts] or [0])
+def _seconds(pace: Pace, layouts: Sequence[Layout], images: int, per_gpu: bool, rerun: bool = False) -> float:
+    return fmean([pace.trial_s(x, images, rerun=rerun) * (x.gpus if per_gpu else 1) for x in layouts] or [0])

@@ -24,6 +24,8 @@ class Job:
     """It fits on one, and waits for that: spread over several, it would time the network."""
     checkpoint: str | None
     """A path on the driver's node."""
+    new_processes: bool
+    """As a real training has. What ran before in a process can cost a small micro-batch a tenth of its speed."""
 
 
 class Envelope:
@@ -53,6 +55,8 @@ class Leader(tune.Trainable):
         self._job: Job = new_config["job"]
         group = ray.util.get_current_placement_group()
         assert group
+        if self._job.new_processes:
+            self._crew.stop()
         self._reports = self._crew.train(group, self._job.spec, self._job.checkpoint)
         return True
 

@@ -100,7 +100,8 @@ class _Bridge:
         one_node = any(each.fits_one_node(trial.gpus, plan.cpus_per_gpu) for each in (plan.hardware, self._hardware))
         bundle = bundle_of(plan.hardware.device, plan.hardware.model, plan.cpus_per_gpu)
         checkpoint = self._conductor.checkpoint_of(trial.id)
-        return {"job": Job(trial.id, self._conductor.spec_of(trial), trial.device, bundle, one_node, checkpoint)}
+        spec, is_rerun = self._conductor.spec_of(trial), trial.role == "confirm"
+        return {"job": Job(trial.id, spec, trial.device, bundle, one_node, checkpoint, new_processes=is_rerun)}
 
     def hear(self, attempt: TuneTrial, content: Any) -> bool:
         """Says whether Tune should ask the leader for more."""
