@@ -11,6 +11,7 @@ from pathlib import Path
 
 def main() -> None:
     trials = json.loads(Path(sys.argv[1], "result.json").read_text())["trials"]
+    trials = [trial for trial in trials if trial["role"] != "confirm"]  # Each of those starts new processes.
     trials.sort(key=lambda trial: trial["started_at"])
     assert not any(trial["restarts"] for trial in trials), "the sweep must have run undisturbed"
     busy_s = 0.0

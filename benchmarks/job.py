@@ -22,7 +22,7 @@ _SWEEP = """\
 cfg: demo.cfg
 data: data/data.yaml
 search: {gpus: [1, 2]}
-budget: {trials: 2}
+budget: {trials: 2, confirm_seeds: 0}
 recovery: {checkpoint_interval: 1s}
 """
 _ENVIRONMENT = new_credentials()

@@ -24,7 +24,8 @@ from search._ray import cluster
 from trainers._contract import Evaluated, Finished, Progress, Project, Report, Score, Started, TrialSpec
 
 _CFG = Path(__file__).parent.parent / "configs" / "demo.cfg"
-_SWEEP = "cfg: {cfg}\ndata: demo\nsearch: {{gpus: [1]}}\nbudget: {{trials: {trials}}}\n"
+_SWEEP = "cfg: {cfg}\ndata: demo\nsearch: {{gpus: 1, lr_factor: {{low: 0.001}}}}\n"
+_SWEEP += "budget: {{trials: {trials}, confirm_seeds: 0}}\n"
 
 
 class Cost(NamedTuple):

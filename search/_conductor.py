@@ -142,7 +142,9 @@ class Conductor:
 
     def check_outcome(self) -> None:
         """Raises if crashes left the sweep with nothing to rank."""
-        self._record.set_facts(elapsed_s=self._queue.elapsed_s, cut_short=self._queue.cut_short)
+        self._record.set_facts(cut_short=self._queue.cut_short)
+        if self._record.facts["status"] != "finished":  # A run that had nothing to do adds nothing to the cost.
+            self._record.set_facts(elapsed_s=self._queue.elapsed_s)
         trials = self._record.trials
         failed = [trial for trial in trials if trial.status == "failed"]
         if failed and not any(trial.status == "finished" for trial in trials):

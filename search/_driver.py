@@ -126,9 +126,10 @@ class Run:
             run_trials(self._plan, self._conductor, staged)
 
     def _is_unsurveyed(self) -> bool:
-        """A single layout needs no profile, unless its speed decides how long a trial may be."""
+        """Profiles serve a choice between layouts, and that of a trial's length."""
         plan = self._plan
-        return plan.is_provisional or (len(plan.layouts) > 1 and plan.next_to_profile(plan.models) is not None)
+        chooses = len(plan.layouts) > 1 and plan.sweep.budget.trials > len(plan.controls)
+        return plan.is_provisional or (chooses and plan.next_to_profile(plan.models) is not None)
 
     def _survey(self, staged: Manifest | None) -> None:
         from search._ray.profiling import Profiler

@@ -29,7 +29,9 @@ def test_a_wheel_runs_the_demo_that_init_writes(tmp_path):
         command.finish()
     sweep = work / "sweep.yaml"
     assert sweep.read_text() == (ROOT / "sweep.yaml").read_text()
-    sweep.write_text(sweep.read_text().replace("trials: 8", "trials: 2\n  images: 1600"))
+    sweep.write_text(
+        sweep.read_text().replace("trials: 6", "trials: 2").replace("6400", "1600").replace("seeds: 3", "seeds: 0")
+    )
     with started([program, "run", "sweep.yaml"], work, {"PYTHONPATH": ""}) as command:
         command.finish()
     assert [trial["status"] for trial in result_of(work / "sweeps" / "demo")["trials"]] == ["finished"] * 2

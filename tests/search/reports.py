@@ -3,6 +3,7 @@
 from trainers._contract import Evaluated, Finished, Progress, Score
 
 ONE_BATCH = "search: {gpus: [1], global_batch: [16]}"
+THOROUGH = f"{ONE_BATCH}\nbudget: {{trials: 16}}"
 
 
 def progress(images, speed=100.0, loss=1.0, samples=()):

@@ -8,13 +8,13 @@ from search._errors import SweepError
 from search._terminal import result_table
 from search._trial import Lost
 from tests.search.commands import result_of
-from tests.search.reports import ONE_BATCH, evaluated, finish, progress
+from tests.search.reports import ONE_BATCH, THOROUGH, evaluated, finish, progress
 from trainers._contract import Alive, Checkpoint, Diverged, Finished, Started
 from trainers._errors import InputError
 
 
 def test_a_trial_starts_only_when_its_devices_are_free(sweep_of):
-    conductor = sweep_of("budget: {trials: 2}").conductor
+    conductor = sweep_of("budget: {trials: 2, confirm_seeds: 0}").conductor
     baseline = conductor.start_next()
     assert (conductor.start_next(), conductor.exhausted) == (None, False)
     finish(conductor, baseline, 0.8)
@@ -24,14 +24,17 @@ def test_a_trial_starts_only_when_its_devices_are_free(sweep_of):
     assert (conductor.start_next(), conductor.exhausted) == (None, True)
 
 
-@pytest.mark.parametrize(("limit", "expected"), [("", 4), ("max_concurrent: 2", 2), ("budget: {time: 0s}", 1)])
-def test_trials_run_side_by_side_within_the_limits(sweep_of, limit, expected):
-    conductor = sweep_of(f"{ONE_BATCH}\n{limit}").conductor
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [(THOROUGH, 4), (f"{THOROUGH}\nmax_concurrent: 2", 2), (ONE_BATCH, 2), (f"{ONE_BATCH}\nbudget: {{time: 0s}}", 1)],
+)
+def test_trials_run_side_by_side_within_the_limits(sweep_of, keys, expected):
+    conductor = sweep_of(keys).conductor
     assert len(list(iter(conductor.start_next, None))) == expected
 
 
 def test_a_hopeless_trial_is_stopped_at_a_rung_and_nowhere_else(sweep_of):
-    sweep = sweep_of(ONE_BATCH)
+    sweep = sweep_of(THOROUGH)
     baseline, early, late = (sweep.conductor.start_next().id for _ in range(3))
     for images in (3200, 9600):
         assert sweep.conductor.receive(baseline, evaluated(images, 0.8))
@@ -41,22 +44,22 @@ def test_a_hopeless_trial_is_stopped_at_a_rung_and_nowhere_else(sweep_of):
 
 
 def test_idle_devices_are_filled_while_a_wide_trial_waits(sweep_of):
-    sweep = sweep_of("search: {gpus: [1, 4]}")
+    sweep = sweep_of("search: {gpus: [1, 4]}\ngoal: {optimize: gpu_hours}")
     conductor = sweep.conductor
     first = list(iter(conductor.start_next, None))
-    assert [(trial.id, trial.gpus) for trial in first] == [("t000", 1), ("t002", 1), ("t003", 1), ("t004", 1)]
+    assert [(trial.id, trial.gpus) for trial in first] == [("t000", 1), ("t002", 1), ("t003", 1)]
     for trial in first:
         conductor.receive(trial.id, progress(6400))
     for trial in first:
         assert conductor.start_next() is None, "a new small trial would now outlast the others"
-        finish(conductor, trial, 0.8)
+        finish(conductor, trial, 0.8 if trial.role == "baseline" else 0.78)
     assert conductor.start_next() == sweep.record.trials[1]
     assert sweep.record.trials[1].role == "linear"
 
 
 @pytest.mark.parametrize("trials", [2, 3, 4, 9])
 def test_the_budget_is_kept_whatever_fills_in(sweep_of, trials):
-    sweep = sweep_of(f"budget: {{trials: {trials}}}")
+    sweep = sweep_of(f"budget: {{trials: {trials}, confirm_seeds: 0}}")
     while running := list(iter(sweep.conductor.start_next, None)):
         assert sum(trial.gpus for trial in running) <= 4
         for trial in running:
@@ -65,7 +68,7 @@ def test_the_budget_is_kept_whatever_fills_in(sweep_of, trials):
 
 
 def test_a_bug_that_fails_every_trial_stops_the_sweep(sweep_of):
-    sweep = sweep_of(ONE_BATCH)
+    sweep = sweep_of(THOROUGH)
     while trial := sweep.conductor.start_next():
         sweep.conductor.receive(trial.id, Lost("failed", "the traceback", raised=True))
     assert [(trial.status, trial.restarts) for trial in sweep.record.trials] == [("failed", 1)] * 3
@@ -99,7 +102,7 @@ def test_the_table_fits_a_terminal_and_shows_the_goal(sweep_of, goal, baseline):
 
 
 def test_devices_that_never_come_are_not_waited_for_forever(sweep_of, monkeypatch):
-    conductor, now = sweep_of(ONE_BATCH).conductor, time.monotonic()
+    conductor, now = sweep_of(THOROUGH).conductor, time.monotonic()
     first, _ = conductor.start_next(), conductor.start_next()
     conductor.receive(first.id, Alive())
     monkeypatch.setattr(time, "monotonic", lambda: now + 700)
@@ -120,7 +123,7 @@ def test_devices_that_never_come_are_not_waited_for_forever(sweep_of, monkeypatc
     ],
 )
 def test_the_result_names_the_winner_and_holds_its_files(sweep_of, tmp_path, scores, best, words):
-    sweep = sweep_of("budget: {trials: 2}")
+    sweep = sweep_of("budget: {trials: 2, confirm_seeds: 0}")
     for map50, speed in zip(scores, (100, 400), strict=True):
         finish(sweep.conductor, sweep.conductor.start_next(), map50, speed)
     sweep.results.conclude()
@@ -182,7 +185,7 @@ def test_a_trials_score_is_that_of_the_attempt_whose_weights_are_kept(sweep_of):
 
 
 def test_two_checkpoints_are_kept_until_the_trial_has_a_result(sweep_of, tmp_path):
-    conductor = sweep_of(ONE_BATCH).conductor
+    conductor = sweep_of(THOROUGH).conductor
     trial = conductor.start_next()
     for images in (16, 32, 48):
         conductor.receive(trial.id, Checkpoint(images, b"%d" % images))
@@ -192,7 +195,7 @@ def test_two_checkpoints_are_kept_until_the_trial_has_a_result(sweep_of, tmp_pat
 
 
 def test_nodes_that_join_are_used(sweep_of):
-    conductor = sweep_of(ONE_BATCH).conductor
+    conductor = sweep_of(THOROUGH).conductor
     assert len(list(iter(conductor.start_next, None))) == 4
     conductor.see_capacity(6)
     assert len(list(iter(conductor.start_next, None))) == 2
@@ -208,7 +211,7 @@ def test_nodes_that_join_are_used(sweep_of):
     ],
 )
 def test_timings_under_other_conditions_are_refused(sweep_of, other, words):
-    conductor = sweep_of(ONE_BATCH).conductor
+    conductor = sweep_of(THOROUGH).conductor
     first, second, third = (conductor.start_next().id for _ in range(3))
     conductor.receive(first, Started("H100", "bf16", "nccl", {"torch": "2.11.0"}))
     assert conductor.receive(third, Started("H100", "bf16", "nccl", {"torch": "2.11.1+cu130"}))
@@ -218,7 +221,7 @@ def test_timings_under_other_conditions_are_refused(sweep_of, other, words):
 
 def test_the_result_of_a_long_sweep_follows_with_a_delay(sweep_of, tmp_path, monkeypatch):
     monkeypatch.setattr("search._results._PROMPT_TRIALS", -10_000)
-    conductor = sweep_of(ONE_BATCH).conductor
+    conductor = sweep_of(THOROUGH).conductor
     for _ in range(2):
         conductor.start_next()
     assert len(result_of(tmp_path)["trials"]) == 1

@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import urllib.request
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import cv2
@@ -31,33 +32,34 @@ from trainers._network.network import Network
 pytestmark = pytest.mark.slow
 
 
-def test_the_winner_has_learned_and_is_the_soonest_of_those_accurate_enough(demo):
-    baseline = demo.trials[demo.result["baseline"]]
-    good = [t for t in demo.trials.values() if t["status"] == "finished" and t["map50"] >= baseline["map50"] - 0.02]
-    assert (demo.result["format"], demo.result["status"]) == (1, "finished")
+def test_the_winner_has_learned_and_the_verdict_rests_on_fresh_seeds(demo):
+    verdict, reruns = demo.result["verdict"], [each for each in demo.trials.values() if each["role"] == "confirm"]
+    assert (demo.result["format"], demo.result["status"], verdict["winner"]) == (1, "finished", demo.best["id"])
     assert demo.best["map50"] >= 0.7
-    assert demo.best in good
-    assert demo.best["predicted_time_s"] == min(trial["predicted_time_s"] for trial in good)
+    theirs, ours = ([each for each in reruns if each["rerun_of"] == verdict[side]] for side in ("baseline", "finalist"))
+    assert [each["seed"] for each in theirs] == [each["seed"] for each in ours] == [1, 2, 3]
+    delta = np.mean([each["map50"] for each in ours]) - np.mean([each["map50"] for each in theirs])
+    assert verdict["map50_delta"] == pytest.approx(delta)
+    assert verdict["speedup_interval"][0] < verdict["speedup"] < verdict["speedup_interval"][1]
+    assert all(earlier["ended_at"] <= later["started_at"] for earlier, later in pairwise(reruns))
+    assert demo.trials["t000"]["noise_scale"] > 0
+    assert 1 < len(demo.result["profiles"]) < 12
 
 
 def test_the_controls_run_to_the_end_and_every_trial_is_valid(demo):
     keys = ("role", "status", "gpus", "global_batch", "subdivisions", "learning_rate", "images_seen", "updates")
     assert [tuple(demo.trials[name][key] for key in keys) for name in ("t000", "t001")] == [
-        ("baseline", "finished", 1, 16, 2, 0.004, 12800, 800),
-        ("linear", "finished", 2, 32, 2, 0.008, 12800, 400),
+        ("baseline", "finished", 1, 16, 2, 0.004, 6400, 400),
+        ("linear", "finished", 2, 32, 2, 0.008, 6400, 200),
     ]
-    assert len(demo.trials) == 8
+    assert sum(trial["role"] != "confirm" for trial in demo.trials.values()) == 6
     for trial in demo.trials.values():
         assert trial["status"] in ("finished", "pruned", "diverged")
         assert trial["micro_batch"] * trial["gpus"] * trial["subdivisions"] == trial["global_batch"]
         assert trial["learning_rate"] == pytest.approx(0.004 * trial["global_batch"] / 16 * trial["lr_factor"])
         assert trial["images_seen"] == trial["updates"] * trial["global_batch"]
         assert (trial["device"], trial["energy_j"], trial["predicted_gpu_hours"]) == ("cpu", None, None)
-    assert demo.best["images_per_s"] == pytest.approx(12800 / demo.best["train_s"], rel=0.3)
-
-
-def test_trials_ran_side_by_side(demo):
-    assert demo.trials["t002"]["started_at"] < demo.trials["t000"]["ended_at"]
+    assert demo.best["images_per_s"] == pytest.approx(6400 / demo.best["train_s"], rel=0.3)
 
 
 def test_the_result_follows_the_sweep_while_it_runs(demo):
@@ -96,7 +98,8 @@ def test_mlflow_holds_the_sweep(demo):
     assert demo.result["mlflow"]["tracking_uri"] == f"sqlite:///{demo.work}/mlruns/mlflow.db"
     client = MlflowClient(demo.result["mlflow"]["tracking_uri"])
     parent = client.get_run(demo.result["mlflow"]["run_id"])
-    assert len(client.search_runs([demo.result["mlflow"]["experiment_id"]])) == 9
+    assert len(client.search_runs([demo.result["mlflow"]["experiment_id"]])) == 1 + len(demo.trials)
+    assert parent.data.metrics["speedup"] == demo.result["verdict"]["speedup"]
     assert (parent.info.status, parent.data.tags["best"]) == ("FINISHED", demo.best["id"])
     assert parent.data.tags["mlflow.note.content"].startswith(demo.result["reason"])
     [model] = client.get_run(demo.best["mlflow_run_id"]).outputs.model_outputs
@@ -110,7 +113,8 @@ def test_mlflow_holds_the_sweep(demo):
         assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
         assert (run.data.tags["status"], run.data.tags["role"]) == (trial["status"], trial["role"])
         assert run.data.tags["outcome"] == ("winner" if trial == demo.best else trial["status"])
-        assert run.info.run_name.startswith(f"{trial['id']} {trial['role']}: {trial['gpus']} CPU rank")
+        assert run.info.run_name.startswith(f"{trial['id']} {trial['role']}: ")
+        assert f"{trial['gpus']} CPU rank" in run.info.run_name
         assert run.inputs.dataset_inputs[0].dataset.digest == parent.data.tags["dataset_sha256"][:32]
         assert run.data.tags["torch"] == torch.__version__
         assert {"ray", "optuna", "mlflow", "device_name", "precision"} < set(run.data.tags)
@@ -119,7 +123,7 @@ def test_mlflow_holds_the_sweep(demo):
         for key in ("map50", "map50_95", "images_per_s", "peak_memory_mib", "train_s", "data_wait_share"):
             assert run.data.metrics.get(key) == trial[key], key
     curves = {key: client.get_metric_history(demo.trials["t000"]["mlflow_run_id"], key) for key in ("map50", "loss")}
-    assert sorted(point.step for point in curves["map50"]) == [3200, 6400, 9600, 12800]
+    assert sorted(point.step for point in curves["map50"]) == [1600, 3200, 4800, 6400]
     loss = [point.value for point in sorted(curves["loss"], key=lambda point: point.step)]
     assert len(loss) > 40
     assert loss[-1] < loss[0] / 10

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import pytest
 
+from search._caveats import caveats
 from search._comparability import refuse_changes
+from search._conclusion import Conclusion
 from search._hardware import Hardware, Node
 from search._plan import make_plan
 from search._policy.ranking import rank
-from search._verdict import caveats, explain
+from search._verdict import explain
 from tests.search.builders import facts_of, plan_of, trial
 from tests.search.commands import result_of, started, write_sweep, yolosweep
-from tests.search.reports import ONE_BATCH, finish
+from tests.search.reports import THOROUGH, finish
 from trainers._contract import Started
 from trainers._errors import InputError
 
@@ -66,12 +68,12 @@ def test_a_timing_from_other_code_is_not_ranked_and_the_verdict_says_so(tmp_path
     trials = [baseline, replace(rival, **other)]
     ranking = rank(trials, plan.workload, plan.sweep.goal)
     assert list(ranking.projections) == [baseline.layout]
-    assert explain(plan, trials, ranking).endswith("settles little: the timings of t001 could not be compared.")
-    assert any(note.endswith("result.json: t001.") for note in caveats(plan, trials, None))
+    assert explain(Conclusion.of(plan, trials)).endswith("settles little: the timings of t001 could not be compared.")
+    assert any(note.endswith("result.json: t001.") for note in caveats(Conclusion.of(plan, trials), None))
 
 
 def test_a_fallback_is_said_once_recorded_and_followed(sweep_of, capsys):
-    sweep = sweep_of(f"{ONE_BATCH}\nexecution: compiled")
+    sweep = sweep_of(f"{THOROUGH}\nexecution: compiled")
     conductor, fallback = sweep.conductor, "execution: compiled failed (no compiler)"
     trials = [conductor.start_next() for _ in range(2)]
     assert [conductor.spec_of(each).execution for each in trials] == ["compiled"] * 2

@@ -38,7 +38,8 @@ def test_out_of_memory_is_an_outcome_that_rules_out_layouts(tmp_path):
     cfg = demo_text(batch=2, subdivisions=1).replace(
         "[shortcut]", "[upsample]\nstride=23\n[route]\nlayers=-2\n[shortcut]"
     )
-    sweep = "search: {gpus: [1], global_batch: [2, 1024], subdivisions: [1]}\nbudget: {trials: 3, images: 1024}"
+    sweep = "search: {gpus: [1], global_batch: [2, 1024], subdivisions: [1]}\n"
+    sweep += "budget: {trials: 3, images: 1024, confirm_seeds: 0}"
     write_sweep(tmp_path, f"{sweep}\nmax_concurrent: 1\ncpus_per_gpu: 1", cfg.replace("from=-2", "from=-4"))
     limit = (4 * 2**30,) * 2
     with started(RUN, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, limit)) as command:
@@ -47,18 +48,20 @@ def test_out_of_memory_is_an_outcome_that_rules_out_layouts(tmp_path):
     assert outcomes(result)[:2] == [("baseline", "finished"), ("linear", "oom")]
     assert "allocate" in result["trials"][1]["reason"]
     assert result["trials"][1]["images_per_s"] is None
+    assert [each["status"] for each in result["profiles"]] == ["finished", "oom"]
     assert result["trials"][2]["micro_batch"] == 2
     assert result["trials"][2]["status"] in ("finished", "pruned")
 
 
 def test_a_sweep_that_diverges_names_no_winner_and_reports_an_oversized_layout(tmp_path):
     sweep = "search: {gpus: [1, 4096], global_batch: [16, 32], subdivisions: [2]}\nbudget: {trials: 4, images: 1600}"
-    write_sweep(tmp_path, sweep, demo_text(learning_rate=1000000))
+    write_sweep(tmp_path, f"{sweep}\ncpus_per_gpu: 1", demo_text(learning_rate=1000000))
     with started(RUN, tmp_path) as command:
         output = command.finish()
     result = result_of(tmp_path / "out")
     assert "sweep.yaml:3: there is room for" in output.partition("t000")[0]
     assert {trial["status"] for trial in result["trials"]} == {"diverged"}
+    assert result["trials"][1]["started_at"] < result["trials"][0]["ended_at"], "they ran side by side"
     assert (result["status"], result["best"]) == ("finished", None)
     assert "diverged" in result["reason"]
     assert not (tmp_path / "out" / "best.cfg").exists()
@@ -79,7 +82,7 @@ def test_dead_and_frozen_actors_cost_a_trial_nothing_but_time(tmp_path, demo):
         output = command.finish()
     result = result_of(tmp_path / "out")
     assert (outcomes(result), result["trials"][0]["restarts"]) == ([("baseline", "finished")], 3)
-    assert "up to 1 trial of 12,800 images" in output
+    assert "up to 1 trial of 6,400 images" in output
     assert "t000 will be tried again: a rank was silent for 8 s" in output
     assert " goes on from 0 images" not in output
     assert "raylet" not in output
@@ -92,7 +95,9 @@ def test_a_full_disk_stops_the_sweep_cleanly(tmp_path):
     mounted = ["unshare", "--mount", "bash", "-c", 'mount -t tmpfs -o size=16m none out && exec "$@"', "-"]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], cwd=tmp_path).returncode:
         pytest.skip("needs the right to mount a small file system")
-    write_sweep(tmp_path, "search: {gpus: [1]}\nbudget: {images: 10000000}\nrecovery: {checkpoint_interval: 1s}")
+    write_sweep(
+        tmp_path, "search: {gpus: [1]}\nbudget: {trials: 2, images: 10000000}\nrecovery: {checkpoint_interval: 1s}"
+    )
     with started([*mounted, *RUN], tmp_path) as command:
         out = Path(f"/proc/{command.process.pid}/cwd/out")
         wait_for(lambda: checkpointed(out, "t000"))
@@ -110,7 +115,7 @@ def test_a_full_disk_stops_the_sweep_cleanly(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_an_interrupted_sweep_leaves_nothing_running(tmp_path, number):
-    write_sweep(tmp_path, "search: {gpus: [1]}\nbudget: {images: 10000000}\nmax_concurrent: 1")
+    write_sweep(tmp_path, "search: {gpus: [1]}\nbudget: {trials: 2, images: 10000000}\nmax_concurrent: 1")
     # Under nohup, the driver would inherit an ignored SIGHUP and respect it.
     with started(RUN, tmp_path, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as command:
         wait_for(lambda: result_of(tmp_path / "out") and has_trained(tmp_path / "out", "t000"))
@@ -171,7 +176,9 @@ def test_a_trial_spans_the_nodes_of_a_cluster_that_stays_up(tmp_path):
     local |= {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
     local |= {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}  # PyTorch's TCP store looks its peers up.
     write_sweep(
-        tmp_path, "search: {gpus: [1, 2, 3]}\nbudget: {trials: 2, images: 640}\nrecovery: {wait_for_devices: 1s}"
+        tmp_path,
+        "search: {gpus: [1, 2, 3]}\nbudget: {trials: 2, images: 640, confirm_seeds: 0}\n"
+        "recovery: {wait_for_devices: 1s}",
     )
     with started([sys.executable, "-c", cluster], tmp_path, local) as nodes:
         wait_for(lambda: "ready" in nodes.output)

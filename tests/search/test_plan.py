@@ -64,7 +64,7 @@ def test_a_shortened_trial_is_counted_in_images(tmp_path):
         ("search: {gpus: [1, 3], global_batch: [16]}", "gpus 3 gives no layout"),
         ("budget: {images: 20000}", "more images than the recipe's 12,800"),
         ("goal: {max_map_drop: 1}", "allows 100 points of mAP"),
-        ("budget: {confirm_seeds: 3}", "confirm_seeds is not applied"),
+        ("budget: {confirm_seeds: 1}", "one seed gives no interval"),
     ],
 )
 def test_what_is_left_out_is_reported(tmp_path, text, warning):

@@ -1,17 +1,13 @@
-"""Ranking, pruning and proposals, on hand-made trials."""
-
-import math
-from statistics import median
+"""Ranking and pruning, on hand-made trials."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from search._policy.proposals import propose
 from search._policy.pruning import reason_to_prune, rungs
 from search._policy.ranking import Workload, rank
-from search._policy.space import Space, valid_layouts
-from search._sweep_file import Goal, Range
+from search._policy.space import valid_layouts
+from search._sweep_file import Goal
 from tests.search.builders import trial
 from trainers._contract import Layout
 from trainers._darknet.schedule import Schedule
@@ -92,6 +88,7 @@ def test_rungs_come_after_warm_up(warmup, expected):
         (trial("a", 0.3, role="linear"), [trial("b", 0.6)], False),
         (trial("a", 0.3, role="baseline"), [trial("b", 0.6)], False),
         (trial("a", 0.3, layout=(1, 256, 1)), [BASELINE], False),
+        (trial("a", 0.3, warmup_factor=2), [trial("b", 0.6)], False),
         (trial("a", 0.3), [trial("b", 0.6, at=12800)], False),
         (trial("a", 0.7), [trial("b", 0.9), trial("c", 0.9), BASELINE], False),
         (trial("a", 0.0), [trial("b", 0.04)], False),
@@ -109,49 +106,3 @@ COUNTS = st.lists(st.integers(1, 48), min_size=1, max_size=4, unique=True)
 def test_layouts_are_all_those_with_a_whole_micro_batch(gpus, batches, subdivisions):
     expected = {(n, n * s * m, s) for n in gpus for s in subdivisions for m in range(1, 49) if n * s * m in batches}
     assert set(valid_layouts(gpus, batches, subdivisions)) == {Layout(*layout) for layout in expected}
-
-
-SPACE = Space(valid_layouts([1, 2], [64, 128], [1, 2]), Range())
-
-
-def proposal(trials, seed=0, space=SPACE, explore=False):
-    return propose(space, trials, rank(trials, WORKLOAD, Goal()), Goal(), seed, explore)
-
-
-def test_out_of_memory_rules_out_every_micro_batch_as_large():
-    trials = [trial("base", role="baseline", status="running"), trial("big", layout=(2, 128, 1), status="oom")]
-    assert {proposal(trials, seed).layout.micro_batch for seed in range(30)} == {16, 32}
-    assert proposal([*trials, trial("small", layout=(2, 64, 2), status="oom")]) is None
-    assert proposal([BASELINE, trial("crowded", layout=(2, 64, 2), status="oom")]), "the baseline held more"
-
-
-def test_divergence_lowers_the_rates_tried_at_its_batch():
-    trials = [BASELINE, trial("hot", layout=(2, 128, 1), status="diverged", lr_factor=0.5)]
-    candidates = [proposal(trials, seed) for seed in range(40)]
-    assert 0.25 <= max(c.lr_factor for c in candidates if c.layout.global_batch == 128) <= 0.35
-    assert max(c.lr_factor for c in candidates) > 1
-
-
-def test_exploring_takes_an_untried_layout_and_a_fixed_rate_is_never_repeated():
-    tried = [trial(f"t{n}", 0.8, layout=(x.gpus, x.global_batch, x.subdivisions)) for n, x in enumerate(SPACE.layouts)]
-    assert proposal(tried[1:], explore=True).layout == SPACE.layouts[0]
-    fixed = Space(SPACE.layouts, Range(low=1, high=1))
-    assert proposal(tried[1:], space=fixed).layout == SPACE.layouts[0]
-    assert proposal(tried, space=fixed) is None
-
-
-def test_controls_outside_the_range_and_running_trials_are_accepted():
-    trials = [BASELINE, *(trial(f"t{n}", 0.8) for n in range(4)), trial("now", status="running")]
-    assert 2 <= proposal(trials, space=Space(SPACE.layouts, Range(low=2, high=3))).lr_factor <= 3
-
-
-def test_the_search_closes_in_on_a_planted_optimum():
-    space, misses = Space((Layout(2, 128, 1),), Range(low=1 / 64, high=16)), []
-    for seed in range(10):
-        trials = [BASELINE]
-        for number in range(20):
-            factor = proposal(trials, seed, space).lr_factor
-            map50 = 0.8 - 0.02 * abs(math.log2(factor / 0.1))
-            trials.append(trial(f"t{number}", map50, 200, (2, 128, 1), lr_factor=factor))
-        misses += [abs(math.log2(late.lr_factor / 0.1)) for late in trials[-8:]]
-    assert median(misses) < 1.2, "drawing at random would miss by 2.5"

@@ -75,13 +75,13 @@ def test_the_searcher_proposes_what_it_would_have_without_the_stops(run):
     with run(text, "whole") as sweep:
         play(sweep.conductor)
         undisturbed = tried(sweep.record)
-    for _ in range(4):
+    for _ in range(6):
         with run(text) as sweep:
             play(sweep.conductor, 3)
             sweep.conductor.start_next()
             resumed = tried(sweep.record)
     assert resumed == undisturbed
-    assert len(resumed) == 12
+    assert len(resumed) == 12 + 6
 
 
 def test_the_pruner_remembers_earlier_trials(run):
@@ -118,27 +118,27 @@ def test_a_failed_trial_gets_another_chance_in_the_next_run(run):
 def test_the_time_budget_counts_all_runs_and_no_down_time(run, monkeypatch):
     clock = SimpleNamespace(now=time.monotonic())
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
-    for limit, expected in (("100s", 1), ("100s", 2), ("100s", 2), ("1h", 3)):
-        with run(f"{ONE_BATCH}\nbudget: {{time: {limit}}}") as sweep:
+    for limit, expected in (("400s", 1), ("400s", 2), ("400s", 2), ("1h", 3)):
+        with run(f"{ONE_BATCH}\nbudget: {{time: {limit}, trials: 9, confirm_seeds: 0}}") as sweep:
             play(sweep.conductor, 1)
-            clock.now += 60
+            clock.now += 200
             sweep.conductor.tick()
             assert len(sweep.record.trials) == expected
         clock.now += 10_000
 
 
 def test_a_smaller_machine_keeps_the_controls_and_says_what_must_wait(run, tmp_path):
-    with run("budget: {trials: 3}") as sweep:
+    with run("budget: {trials: 3, confirm_seeds: 0}") as sweep:
         play(sweep.conductor, 1)
         assert sweep.conductor.start_next().gpus == 4
-    with run("budget: {trials: 3}", gpus=2, cpus=32) as sweep:
+    with run("budget: {trials: 3, confirm_seeds: 0}", gpus=2, cpus=32) as sweep:
         assert sweep.plan.cpus_per_gpu == 4
         play(sweep.conductor)
         sweep.results.conclude()
     result = result_of(tmp_path / "out")
     assert [trial["status"] for trial in result["trials"]] == ["finished", "interrupted", "finished"]
     assert result["caveats"][0] == "These need more than the 2 GPUs that were left, and wait for a later run: t001."
-    with run("budget: {trials: 3}", gpus=2, cpus=32) as sweep:
+    with run("budget: {trials: 3, confirm_seeds: 0}", gpus=2, cpus=32) as sweep:
         sweep.conductor.see_capacity(8)
         assert (sweep.conductor.start_next().gpus, sweep.conductor.start_next()) == (4, None)
 

@@ -22,7 +22,7 @@ def story(tmp_path_factory):
     first, folder = work / "first", work / "moved"
     write_demo_sweep(work, trials=2, more=RECOVERY)
     with started(yolosweep("run", "sweep.yaml", "--out", first), work) as command:
-        wait_for(lambda: checkpointed(first, "t001") > 4000, 600)
+        wait_for(lambda: checkpointed(first, "t001") > 2000, 600)
         with started(yolosweep("status", first, "--json"), work) as status:
             command.process.send_signal(signal.SIGSTOP)
             running = json.loads(status.finish())

@@ -45,7 +45,7 @@ def record_of(tmp_path):
 
 @pytest.fixture
 def plan(tmp_path):
-    return plan_of(tmp_path, "budget: {trials: 4}")
+    return plan_of(tmp_path, "budget: {trials: 4, confirm_seeds: 0}")
 
 
 @pytest.fixture
@@ -153,12 +153,17 @@ def test_findings_come_with_their_trials_evidence_and_remedy(capsys, monkeypatch
             *({"trials": 2}, 1, None, 65),
             id="down time does not count",
         ),
+        pytest.param(
+            [ended("t0"), ended("t1"), ended("t2", role="confirm")],
+            *({"confirm_seeds": 3}, 4, None, 5 * 138),
+            id="reruns come one by one",
+        ),
         pytest.param([ended("t0")], {"trials": 99, "time": "500s"}, 1, None, 500 - 138 + 69, id="budget.time"),
         pytest.param([ended("t0")], {"trials": 99, "time": "100s"}, 1, None, 0, id="budget.time is spent"),
     ],
 )
 def test_the_time_left(trials, budget, ranks, at_once, expected):
-    assert time_left(trials, IMAGES, Budget(**budget), ranks, at_once) == pytest.approx(expected)
+    assert time_left(trials, IMAGES, Budget(**{"confirm_seeds": 0} | budget), ranks, at_once) == pytest.approx(expected)
 
 
 @given(st.floats(5, 1e8))

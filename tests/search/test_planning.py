@@ -1,0 +1,112 @@
+"""`plan`, and a real sweep that must fit a time budget."""
+
+import json
+import time
+
+import pytest
+import yaml
+
+from search._cli import main
+from search._preview.forecast import forecast
+from search._preview.text import as_text
+from search._preview.what_if import imagined, what_if
+from tests.search.builders import plan_of
+from tests.search.commands import result_of, started, write_sweep, yolosweep
+from tests.search.simulated import surveyed, usual_speed
+from tests.support import demo_text
+
+
+@pytest.fixture
+def plan(tmp_path):
+    text = "search: {global_batch: [16, 32, 64]}\ngoal: {price_per_gpu_hour: 3600}"
+    return surveyed(plan_of(tmp_path, text, gpus=1), usual_speed, lambda x: 160 * x.micro_batch, everywhere=True)
+
+
+def test_a_forecast_labels_each_layout_and_adds_up_the_cost(plan):
+    document = forecast(plan, 0)
+    rows = {(row["global_batch"], row["subdivisions"]): row for row in document["layouts"]}
+    assert [(rows[key]["fate"], rows[key]["source"]) for key in ((16, 2), (32, 1), (32, 4))] == [
+        *(("baseline", "measured"), ("shortlisted", "measured"), ("cannot_win", "predicted"))
+    ]
+    assert (rows[64, 1]["fate"], rows[64, 1]["predicted_time_s"], document["largest_micro_batch"]) == (
+        "too_large",
+        None,
+        32,
+    )
+    assert rows[16, 2]["predicted_cost"] == pytest.approx(12800 / usual_speed(plan.baseline.layout) + 0.06)
+    times = [row["predicted_time_s"] for row in rows.values() if row["fate"] not in ("too_large", "cannot_win")]
+    assert 14 * min(times) < document["sweep"]["predicted_cost"] < 14 * 1.1 * max(times)
+    assert "Micro-batches from 64 up need over 90% of a card" in as_text(document)
+
+
+def test_more_gpus_are_predicted_from_the_bandwidth_and_labelled_so(plan):
+    slow, fast = (what_if(imagined(plan, 8, rate), rate, None) for rate in (1e6, 1e11))
+    assert [row["gpus"] for row in slow["layouts"]] == [1], "over that link no layout gains"
+    best = fast["layouts"][0]
+    assert (best["gpus"], best["source"], best["one_gpu_subdivisions"]) == (8, "predicted", 8 * best["subdivisions"])
+    assert 1 < best["predicted_speedup"] < 8 * 1.5
+    assert "Predicted for 8 GPUs at 100 GB/s" in as_text(forecast(plan, 0) | {"what_if": fast})
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--gpus", "8"], "--gpus: needs the bandwidth"),
+        (["--emulate"], "--emulate: is for --gpus"),
+        (["--gpus", "1", "--bandwidth", "10Gbit/s"], "already goes up to"),
+    ],
+)
+def test_a_question_that_cannot_be_answered_is_refused_before_ray_starts(tmp_path, capsys, flags, words):
+    assert main(["plan", str(write_sweep(tmp_path, "")), *flags]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rate", ["25", "25Gb/s", "0GB/s", "2,5GB/s"])
+def test_a_bandwidth_needs_a_clear_unit(capsys, rate):
+    with pytest.raises(SystemExit):
+        main(["plan", "sweep.yaml", "--gpus", "8", "--bandwidth", rate])
+    assert "such as 25GB/s or 10Gbit/s" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_plan_profiles_and_emulates_on_a_real_rank(tmp_path):
+    write_sweep(tmp_path, "search: {gpus: 1, global_batch: 16, subdivisions: 2}\nbudget: {trials: 2, images: 1600}")
+    flags = "--gpus", 2, "--bandwidth", "8Gbit/s", "--emulate", "--json"
+    with started(yolosweep("plan", "sweep.yaml", *flags), tmp_path) as command:
+        output = command.finish()
+    document = json.loads(output[output.index("{") :])
+    [row], answer = document["layouts"], document["what_if"]
+    assert (row["source"], row["predicted_gpu_hours"], answer["bandwidth_bytes_per_s"]) == ("measured", None, 1e9)
+    assert [(each["gpus"], each["emulated_map50"] > 0) for each in answer["emulated_trials"]] == [(1, True), (2, True)]
+    assert "GPU" not in as_text(document)
+    assert not (tmp_path / "sweeps").exists()
+
+
+@pytest.mark.slow
+def test_a_long_recipe_is_shortened_and_each_rerun_has_new_processes(tmp_path, demo_data):
+    """The baseline alone would overrun, so the length is the least. More time then adds the reruns."""
+    val = sorted(map(str, demo_data.parent.glob("val/*.jpg")))
+    for name, images in (("val", val[:30]), ("test", val[30:50])):
+        (tmp_path / f"{name}.txt").write_text("\n".join(images))
+    data = yaml.safe_load(demo_data.read_text()) | {"train": str(demo_data.parent / "train")}
+    (tmp_path / "data.yaml").write_text(yaml.safe_dump(data | {"val": "val.txt", "test": "test.txt"}))
+    results, ranks = [], set()
+    for limit in ("1s", "1h"):
+        text = "search: {gpus: 1, global_batch: 32, subdivisions: 1}\n"
+        text += f"budget: {{time: {limit}, trials: 2, confirm_seeds: 1}}"
+        path = write_sweep(tmp_path, f"{text}\ncpus_per_gpu: 1", demo_text(max_batches=500_500, steps="400000,450000"))
+        path.write_text(path.read_text().replace("data: demo", "data: data.yaml"))
+        with started(yolosweep("run", "sweep.yaml", "--out", "out"), tmp_path) as command:
+            while command.process.poll() is None:
+                ranks |= {
+                    (limit, p.pid) for p in command.processes() if "ray::Rank" in " ".join(p.info["cmdline"] or [])
+                }
+                time.sleep(0.5)
+            command.finish()
+        results.append(result_of(tmp_path / "out"))
+    short, whole = results
+    assert (short["trial_images"], short["recipe_images"], short["verdict"]) == (3200, 8_008_000, None)
+    assert all(words in " ".join(short["caveats"]) for words in ("Some reruns did not run", "overran its budget.time"))
+    assert (whole["trial_images"], whole["profiles"]) == (3200, short["profiles"])
+    assert [each["test_map50"] is None for each in whole["trials"]] == [True, True, False, False]
+    assert sum(limit == "1h" for limit, _ in ranks) == 2

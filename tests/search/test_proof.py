@@ -1,0 +1,180 @@
+"""Reruns, the verdict and how often it is wrong."""
+
+import random
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from search._caveats import caveats
+from search._policy.economy import front
+from search._policy.intervals import Difference
+from search._policy.ranking import Projection
+from search._verdict import cost_line, explain
+from tests.search.builders import plan_of, trial
+from tests.search.commands import result_of
+from tests.search.reports import evaluated, finish, progress
+from tests.search.simulated import surveyed, swept
+from trainers._contract import Finished, Score
+
+SWEEPS = 200
+TIMING_NOISE = 0.03
+SEARCH = "search: {gpus: [1], global_batch: [16, 32, 64], subdivisions: [2]}"
+SAMPLES = st.lists(st.integers(0, 1000).map(lambda n: n / 1000), min_size=2, max_size=9, unique=True)
+
+
+def confirmed_share(tmp_path, gain, loss, map_noise, drop):
+    """All larger batches are truly `gain` times as fast and `loss` less accurate. Noise is normal and independent."""
+    plan, chance = plan_of(tmp_path, f"{SEARCH}\ngoal: {{max_map_drop: {drop}}}"), random.Random(0)
+
+    def speed(layout):
+        return 100 * (gain if layout.global_batch > 16 else 1) * chance.gauss(1, TIMING_NOISE)
+
+    def map50(trial):
+        return chance.gauss(0.8 - loss * (trial.global_batch > 16), map_noise)
+
+    verdicts = [swept(surveyed(plan, speed), speed, map50).verdict for _ in range(SWEEPS)]
+    return fmean(verdict.deciding.outcome == "confirmed" for verdict in verdicts)
+
+
+@pytest.mark.parametrize(("map_noise", "drop"), [(0.005, 0.02), (0.01, 0.01)])
+def test_among_equal_candidates_a_gain_is_seldom_confirmed(tmp_path, map_noise, drop):
+    print(share := confirmed_share(tmp_path, 1, 0, map_noise, drop))
+    assert share <= 0.1
+
+
+def test_a_true_gain_is_mostly_confirmed(tmp_path):
+    print(share := confirmed_share(tmp_path, 1.5, 0, 0.005, 0.02))
+    assert share >= 0.8
+
+
+@pytest.mark.parametrize(("map_noise", "drop"), [(0.005, 0.02), (0.01, 0.01)])
+def test_a_faster_but_worse_candidate_is_seldom_confirmed(tmp_path, map_noise, drop):
+    print(share := confirmed_share(tmp_path, 1.5, 2 * drop, map_noise, drop))
+    assert share <= 0.1
+
+
+@given(SAMPLES, SAMPLES)
+def test_the_interval_is_welchs(first, second):
+    expected = stats.ttest_ind(first, second, equal_var=False).confidence_interval(0.95)
+    assert Difference.of(first, second).interval() == pytest.approx(tuple(expected), abs=1e-9)
+
+
+def story(tmp_path, reruns, text="", searched=(0.8, 0.8, 0.8), earlier=()):
+    """Batches of 16, 32 and 64 run at 100, 200 and 400 images/s. `reruns` has each batch's mAP by fresh seed."""
+
+    def speed(layout):
+        return 100 * layout.global_batch / 16
+
+    def map50(trial):
+        if trial.rerun_of:
+            return reruns.get(trial.global_batch, (0.799, 0.8, 0.801) * 9)[trial.seed - 1]
+        return dict(zip((16, 32, 64), searched, strict=True))[trial.global_batch]
+
+    return swept(surveyed(plan_of(tmp_path, f"{SEARCH}\n{text}"), speed), speed, map50, earlier)
+
+
+def test_the_figures_come_from_the_reruns_alone(tmp_path):
+    conclusion = story(tmp_path, {64: (0.797, 0.798, 0.799)}, searched=(0.7, 0.9, 0.9))
+    verdict = conclusion.figures()["verdict"]
+    assert (verdict["status"], verdict["winner"], verdict["seeds"]) == ("confirmed", "t001", 3)
+    assert [verdict["speedup"], *verdict["speedup_interval"]] == pytest.approx([4] * 3, rel=0.01)
+    assert [verdict["map50_delta"], *verdict["map50_delta_interval"]] == pytest.approx(
+        [-0.002, -0.00427, 0.00027], abs=1e-5
+    )
+    assert [(each.rerun_of, each.seed) for each in conclusion.trials if each.role == "confirm"] == [
+        (name, seed) for seed in (1, 2, 3) for name in ("t000", "t001")
+    ]
+    assert explain(conclusion).startswith("Confirmed: t001 wins. t001 on 3 fresh seeds, with 95% intervals: 3.99×")
+
+
+def test_an_inconclusive_verdict_names_the_seeds_that_then_settle_it(tmp_path):
+    reruns = {64: (0.79, 0.8, 0.81) * 9}
+    conclusion = story(tmp_path, reruns)
+    seeds = conclusion.verdict.deciding.seeds_to_settle
+    assert explain(conclusion).startswith("Inconclusive: t001 is the likeliest winner.")
+    assert f"A predicted {seeds} seeds would settle it" in explain(conclusion)
+    longer = story(tmp_path, reruns, f"budget: {{confirm_seeds: {seeds}}}", earlier=conclusion.trials)
+    assert (longer.verdict.deciding.outcome, len(longer.trials) - len(conclusion.trials)) == (
+        "confirmed",
+        2 * (seeds - 3),
+    )
+
+
+@pytest.mark.parametrize(("scores", "words"), [((0.7, 0.71, 0.72), "mAP@0.5 -0.090"), ((0.8, None), "it diverged")])
+def test_a_lucky_trial_loses_to_the_baseline(tmp_path, scores, words):
+    conclusion = story(tmp_path, {64: scores})
+    assert (conclusion.ranking.best.id, conclusion.verdict.deciding.outcome) == ("t000", "refuted")
+    assert explain(conclusion).startswith("The baseline wins over its best challenger, t001.")
+    assert words in explain(conclusion)
+    assert conclusion.payback_trainings is None
+
+
+def test_the_second_finalist_is_rerun_when_the_first_fails(tmp_path):
+    conclusion = story(tmp_path, {64: (0.7, 0.71, 0.72)}, "budget: {trials: 4}")
+    assert (conclusion.ranking.best.global_batch, conclusion.verdict.deciding.outcome) == (32, "confirmed")
+    assert explain(conclusion).endswith("t001 did not hold up in its reruns.")
+    assert sum(each.rerun_of == "t000" for each in conclusion.trials) == 3
+
+
+def test_a_winning_baseline_meets_its_most_accurate_challenger(tmp_path):
+    conclusion = story(tmp_path, {32: (0.76, 0.761, 0.762)}, searched=(0.8, 0.76, 0.5))
+    deciding = conclusion.verdict.deciding
+    assert (conclusion.ranking.best.id, deciding.finalist.global_batch, deciding.outcome) == ("t000", 32, "refuted")
+
+
+def test_for_the_best_map_the_difference_itself_must_be_confirmed(tmp_path):
+    for scores, outcome in (((0.799, 0.8, 0.803), "inconclusive"), ((0.82, 0.821, 0.822), "confirmed")):
+        conclusion = story(tmp_path, {32: scores}, "goal: {optimize: map}", searched=(0.8, 0.85, 0.7))
+        assert (conclusion.ranking.best.global_batch, conclusion.verdict.deciding.outcome) == (32, outcome)
+
+
+@pytest.mark.parametrize(("seeds", "status"), [(0, None), (1, "inconclusive")])
+def test_without_two_seeds_nothing_is_confirmed(tmp_path, seeds, status):
+    conclusion = story(tmp_path, {}, f"budget: {{confirm_seeds: {seeds}}}")
+    verdict = conclusion.figures()["verdict"] or {}
+    assert (verdict.get("status"), verdict.get("speedup_interval")) == (status, None)
+    assert any(note.startswith("Nothing was confirmed") for note in caveats(conclusion, None)) == (not seeds)
+
+
+def test_the_sweep_says_what_it_cost_and_when_that_is_repaid(tmp_path):
+    conclusion = story(tmp_path, {}, "goal: {optimize: cost, price_per_gpu_hour: 36}")
+    spent = conclusion.figures()["spent"]
+    # The baseline takes 128 s and the winner 32 s. Each runs four times, and a training saves 96 s.
+    assert [spent["gpu_hours"], spent["cost"]] == pytest.approx([640 / 3600, 6.4], rel=0.001)
+    assert spent["payback_trainings"] == 7
+    assert cost_line(conclusion).endswith("a price of 6.40. The winner repays that cost in a predicted 7 trainings.")
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), max_size=12, unique=True))
+def test_the_front_holds_those_that_nothing_beats_in_both(points):
+    trials = [trial(str(point), point[1] / 10, layout=(1, point[0], 1)) for point in points]
+    projections = {each.layout: Projection(1, 1, each.global_batch, None) for each in trials}
+    unbeaten = [p for p in points if not any(q != p and q[0] <= p[0] and q[1] >= p[1] for q in points)]
+    lucky = [replace(each, role="confirm", map50=1) for each in trials]
+    assert [each.id for each in front([*trials, *lucky], projections, "energy")] == list(map(str, sorted(unbeaten)))
+    assert front(trials, projections, "cost") == []
+
+
+def test_reruns_have_the_machine_to_themselves_and_alone_score_the_test_split(sweep_of, tmp_path):
+    sweep = sweep_of("search: {gpus: [1], global_batch: [32]}\nbudget: {trials: 2}")
+    conductor = sweep.conductor
+    for each in list(iter(conductor.start_next, None)):
+        assert (conductor.spec_of(each).score_test, conductor.spec_of(each).gradient_noise) == (
+            False,
+            each.id == "t000",
+        )
+        finish(conductor, each, 0.8, each.global_batch)
+    while rerun := conductor.start_next():
+        assert (conductor.start_next(), conductor.spec_of(rerun).score_test) == (None, True)
+        test = Score(0.7 + rerun.global_batch / 1600, 0.4, ())
+        for report in (progress(12800, rerun.global_batch), evaluated(12800, 0.8), Finished(b"", test=test)):
+            conductor.receive(rerun.id, report)
+        assert result_of(tmp_path)["verdict"] is None
+    sweep.results.conclude()
+    result = result_of(tmp_path)
+    assert (result["best"], result["verdict"]["test_map50_delta"]) == ("t001", pytest.approx(0.01))
+    assert (tmp_path / "best.weights").read_text() == "t001"

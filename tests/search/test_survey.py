@@ -1,0 +1,90 @@
+"""The speed and memory models, the choice of profiles, and the shortlist."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from search._policy.models import Extended, Models, Profile
+from search._survey import survey_caveats
+from tests.search.builders import plan_of, trial
+from tests.search.simulated import surveyed, usual_speed
+from trainers._contract import Layout
+
+WIDE = "search: {gpus: [1, 2, 4], global_batch: [16, 32, 64, 128, 256], subdivisions: [1, 2, 4]}"
+MILLISECONDS = st.floats(0.01, 20)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return plan_of(tmp_path_factory.mktemp("wide"), WIDE)
+
+
+@settings(max_examples=25)
+@given(MILLISECONDS, MILLISECONDS, MILLISECONDS, MILLISECONDS)
+def test_a_few_profiles_predict_every_layout(wide, update, each_pass, each_image, link):
+    def speed(x):
+        own = update + x.subdivisions * (each_pass + each_image * x.micro_batch)
+        return 1000 * x.global_batch / (own + link * (x.gpus - 1))
+
+    def memory(layout):
+        return 500 + 30 * layout.micro_batch
+
+    models = surveyed(wide, speed, memory, everywhere=True).models
+    assert len(models.profiles) < len(wide.layouts) / 2
+    for layout in wide.layouts:
+        assert models.images_per_s(layout) == pytest.approx(speed(layout), rel=0.1)
+        assert models.peak_memory_mib(layout) == pytest.approx(memory(layout), rel=0.1)
+
+
+@pytest.mark.parametrize(("optimize", "gpus"), [("time", 4), ("gpu_hours", 1), ("energy", 1), ("cost", 1)])
+def test_each_batch_keeps_its_cheapest_layout_and_that_was_measured(tmp_path, optimize, gpus):
+    plan = surveyed(plan_of(tmp_path, f"{WIDE}\ngoal: {{optimize: {optimize}, price_per_gpu_hour: 1}}"), usual_speed)
+    ladder = plan.ladder()
+    assert {Layout(gpus, batch, 1) for batch in (16, 32, 64)} < set(ladder)
+    assert ladder[-1] == plan.baseline.layout
+    assert set(ladder) <= set(plan.models.measured)
+    assert len(ladder) < len(plan.models.profiles) < 12
+
+
+def test_a_tiny_micro_batch_does_not_stand_for_its_batch_alone(wide):
+    assert {x.micro_batch for x in surveyed(wide, usual_speed).ladder() if x.global_batch == 16} == {4, 8}
+
+
+def test_a_larger_batch_that_is_no_faster_is_not_trained(tmp_path):
+    plan = surveyed(plan_of(tmp_path, WIDE, gpus=1), lambda layout: 100 * min(32, layout.micro_batch))
+    assert plan.ladder() == [Layout(1, 32, 1), Layout(1, 16, 1), Layout(1, 16, 2)]
+
+
+@pytest.mark.parametrize(("each_image", "largest"), [(30, 256), (36, 128), (45, 128), (100, 64)])
+def test_no_layout_above_nine_tenths_of_the_card_is_trained(tmp_path, each_image, largest):
+    plan = plan_of(tmp_path, WIDE, gpus=1)
+    plan = surveyed(plan, lambda layout: layout.micro_batch**0.5, lambda layout: 500 + each_image * layout.micro_batch)
+    assert plan.models.largest_micro_batch == max(layout.micro_batch for layout in plan.ladder()) == largest
+    assert [f"from {2 * largest} up" in note for note in survey_caveats(plan)] == [True] * (largest < 256)
+
+
+def test_a_trial_that_runs_out_of_memory_rules_out_every_micro_batch_as_large(wide):
+    plan, full = surveyed(wide, usual_speed), trial("t002", layout=(4, 128, 1), status="oom")
+    assert max(layout.micro_batch for layout in plan.ladder([full])) == 16
+    assert plan.ladder([trial("t001", 0.8, layout=(4, 256, 1)), full]) == plan.ladder(), "a neighbour held it"
+
+
+def test_crashes_end_the_survey_and_with_a_busy_neighbour_are_reported(wide):
+    shared = Profile(**vars(wide.baseline.layout), images_per_s=100, busy_neighbour=True)
+    crashed = [Profile(gpus=gpus, global_batch=64, subdivisions=1, status="failed") for gpus in (2, 4)]
+    assert wide.next_to_profile(Models([shared, crashed[0]]))
+    models = Models([shared, *crashed])
+    assert wide.next_to_profile(models) is None
+    neighbour, crashes = survey_caveats(replace(wide, models=models))
+    assert neighbour.endswith("passed over: (1 GPU, batch 16, subdivisions 2).")
+    assert "(4 GPUs, batch 64, subdivisions 1)" in crashes
+
+
+def test_absent_gpus_pay_for_a_ring_all_reduce_and_present_ones_keep_their_measurements():
+    one = Profile(gpus=1, global_batch=32, subdivisions=1, images_per_s=3200)
+    models = Extended([one], gradient_bytes=80_000_000, bytes_per_s=10e9)
+    assert models.images_per_s(one.layout) == 3200
+    assert math.isclose(models.images_per_s(Layout(8, 256, 1)), 256 / (0.01 + 2 * 7 / 8 * 0.008 + 14e-5))

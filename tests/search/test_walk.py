@@ -1,0 +1,148 @@
+"""Where the search spends its trials and its time."""
+
+import math
+import time
+from dataclasses import replace
+from statistics import median
+from types import SimpleNamespace
+
+import pytest
+
+from search._caveats import caveats
+from search._policy.proposals import propose
+from search._policy.space import Space
+from search._scaling import scaled_cfg
+from search._sweep_file import Goal, Range
+from tests.search.builders import plan_of, trial
+from tests.search.simulated import surveyed, swept, usual_speed
+from tests.support import demo_text
+from trainers._contract import Layout
+
+SEARCH = "search: {gpus: [1, 4], global_batch: [32, 64, 128, 256], subdivisions: [1]}"
+UNPROVEN = "budget: {confirm_seeds: 0}"
+LAYOUT = Layout(2, 64, 1)
+SPACE = Space((LAYOUT,), Range(), recipe_batch=16)
+
+
+def quality(largest):
+    """Batches up to `largest` keep the mAP near one rate."""
+
+    def map50(trial):
+        miss = 0 if trial.global_batch == 16 else abs(math.log2(trial.lr_factor / 0.35))
+        return 0.8 - 0.03 * max(0, miss - 0.6) - 0.2 * (trial.global_batch > largest)
+
+    return map50
+
+
+def sweep(tmp_path, map50, text=UNPROVEN, **more):
+    return swept(surveyed(plan_of(tmp_path, f"{SEARCH}\n{text}", **more), usual_speed), usual_speed, map50)
+
+
+def proposals(scores, space=SPACE, seed=0, closely=False):
+    """`scores` takes a factor, and gives None for one that diverges."""
+    trials = []
+    while len(trials) < 20 and (new := propose(space, LAYOUT, trials, Goal(), seed, closely=closely)):
+        score, settings = scores(new.lr_factor), {"lr_factor": new.lr_factor, "warmup_factor": new.warmup_factor}
+        trials.append(trial("t", score, 1, (2, 64, 1), status="diverged" if score is None else "finished", **settings))
+    return trials
+
+
+@pytest.mark.parametrize("largest", [32, 64, 128, 256])
+def test_the_largest_batch_that_keeps_the_map_wins_and_the_search_then_ends(tmp_path, largest):
+    conclusion = sweep(tmp_path, quality(largest))
+    assert conclusion.ranking.best.layout == Layout(4, largest, 1)
+    assert min(each.global_batch for each in conclusion.trials[1:]) >= min(64, largest)
+    assert len(conclusion.trials) <= 12
+    points = [(t.global_batch, t.layout.micro_batch, t.lr_factor, t.warmup_factor) for t in conclusion.trials]
+    assert len(set(points)) == len(points)
+
+
+def test_a_stated_number_of_trials_is_spent_around_the_winner(tmp_path):
+    conclusion = sweep(tmp_path, quality(64), "budget: {trials: 20, confirm_seeds: 0}")
+    assert (len(conclusion.trials), conclusion.ranking.best.layout) == (20, Layout(4, 64, 1))
+    assert {each.global_batch for each in conclusion.trials[-8:]} <= {32, 64, 128}
+
+
+def test_for_the_best_map_every_batch_gets_the_same_effort(tmp_path):
+    conclusion = sweep(tmp_path, lambda t: 0.7 + t.global_batch / 10**4, f"{UNPROVEN}\ngoal: {{optimize: map}}")
+    counts = [sum(each.global_batch == batch for each in conclusion.trials) for batch in (32, 64, 128, 256)]
+    assert (max(counts) - min(counts) <= 1, conclusion.ranking.best.global_batch) == (True, 256)
+
+
+def test_a_failed_baseline_is_replaced_by_a_tuned_small_batch_and_not_by_the_first_to_finish(tmp_path):
+    conclusion = sweep(tmp_path, lambda each: None if each.role == "baseline" else quality(32)(each))
+    assert (conclusion.ranking.standard.map50, conclusion.ranking.best.global_batch) == (0.8, 32)
+
+
+@pytest.mark.parametrize(("scale", "tries"), [(None, 2), (100, 2), (20, 1)])
+def test_a_batch_far_beyond_the_noise_scale_gets_one_try(tmp_path, scale, tries):
+    plan = surveyed(plan_of(tmp_path, f"{SEARCH}\n{UNPROVEN}"), usual_speed)
+    baseline = trial("t000", 0.8, 500, (1, 16, 2), role="baseline", noise_scale=scale, evaluations=[{"eval_s": 0.01}])
+    conclusion = swept(plan, usual_speed, quality(64), [baseline])
+    assert sum(each.global_batch == 256 for each in conclusion.trials) == tries
+
+
+def test_the_rules_come_first_with_the_longer_warm_up():
+    tried = proposals(lambda factor: 0.8, replace(SPACE, longest_warmup=3))
+    assert [(each.lr_factor, each.warmup_factor) for each in tried[:3]] == [(0.5, 3), (1, 3), (0.25, 3)]
+    assert {each.warmup_factor for each in tried} == {1, 3}
+
+
+def test_no_rate_is_tried_near_another_or_past_a_divergence_or_a_worse_one():
+    factors = [each.lr_factor for each in proposals(lambda factor: 0.8)]
+    assert all(high > 1.3 * low for low, high in zip(sorted(factors), sorted(factors)[1:], strict=False))
+    assert max(factors) > 1
+    assert max(each.lr_factor for each in proposals(lambda factor: None if factor >= 0.5 else 0.8)[1:]) <= 0.35
+    assert max(each.lr_factor for each in proposals(lambda factor: 0.8 - factor / 10)) == 1
+
+
+@pytest.mark.parametrize("closely", [False, True])
+def test_a_fixed_rate_is_tried_once(closely):
+    fixed = replace(SPACE, lr_factor=Range(low=0.123456, high=0.123456))
+    assert [each.lr_factor for each in proposals(lambda factor: 0.8, fixed, closely=closely)] == [0.123456]
+
+
+def test_optuna_closes_in_on_a_planted_optimum():
+    space, misses = replace(SPACE, lr_factor=Range(low=1 / 64, high=16)), []
+    for seed in range(10):
+        tried = proposals(lambda factor: 0.8 - 0.02 * abs(math.log2(factor / 0.1)), space, seed, closely=True)
+        misses += [abs(math.log2(late.lr_factor / 0.1)) for late in tried[-8:]]
+    assert median(misses) < 1.2, "drawing at random would miss by 2.5"
+
+
+@pytest.mark.parametrize(("stated", "low"), [("", 1 / 16), (", lr_factor: {low: 0.5}", 0.5)])
+def test_the_default_range_reaches_the_unscaled_rule(tmp_path, stated, low):
+    assert plan_of(tmp_path, f"search: {{global_batch: [256]{stated}}}").space.lr_factor.low == low
+
+
+def test_a_longer_warm_up_reaches_the_trial_and_the_cfg(tmp_path):
+    conclusion = sweep(tmp_path, quality(64))
+    plan, best = conclusion.plan, conclusion.ranking.best
+    assert (best.warmup_factor, plan.spec(best).schedule.warmup) == (4, 4 * 80 * 16)
+    text = scaled_cfg(plan.inputs.cfg, plan.inputs.project.recipe, best.layout, 0.01, "hank", "", best.warmup_factor)
+    assert "burn_in=320\n" in text
+
+
+@pytest.mark.parametrize(
+    ("largest", "rates", "words"),
+    [(256, "{}", "the largest batch"), (64, "{low: 0.5}", "search.lr_factor.low"), (64, "{}", None)],
+)
+def test_an_optimum_on_the_edge_is_warned_of(tmp_path, largest, rates, words):
+    plan = surveyed(plan_of(tmp_path, f"{SEARCH[:-1]}, lr_factor: {rates}}}\n{UNPROVEN}"), usual_speed)
+    conclusion = swept(plan, usual_speed, quality(largest))
+    notes = [note for note in caveats(conclusion, None) if note.startswith("The winner")]
+    assert [words in note for note in notes] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(("limit", "seconds"), [("5m", 300), ("1h", 3600), ("1d", 86400)])
+def test_the_time_budget_is_kept_with_its_reruns(tmp_path, monkeypatch, limit, seconds):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
+    cfg = demo_text(max_batches=500_500, steps="400000,450000", batch=64)
+    plan = surveyed(plan_of(tmp_path, f"budget: {{time: {limit}}}", cfg=cfg), usual_speed)
+    conclusion = swept(plan, usual_speed, quality(128), clock=clock)
+    assert 0.5 * seconds < clock.now <= seconds
+    assert (conclusion.verdict.deciding.seeds, conclusion.ranking.best.global_batch) == (3, 128)
+    assert f"{plan.schedule.images:,} images, to keep budget.time; best.cfg has the recipe's 32,032,000." in " ".join(
+        caveats(conclusion, None)
+    )
