@@ -7,10 +7,8 @@ search:
   gpus: [1, 2, 4, 8]
   global_batch: [64, 128, 256, 512]
   subdivisions: [1, 2, 4, 8]
-  lr_factor: {low: 0.125, high: 1.5}  # 0.125 is the unscaled rate at batch 512
 goal:
   optimize: gpu_hours
   max_map_drop: 0.005
 budget:
-  trials: 24
-  images: 640000
+  time: 12h

@@ -16,5 +16,7 @@ goal:
   max_map_drop: 0.01            # how far mAP@0.5 may fall below the baseline's
 
 budget:
-  trials: 16
+  confirm_seeds: 3              # fresh seeds on which the winner must beat the baseline
+  # time: 8h                    # shortens the trials until the sweep fits
+  # trials: 16                  # by default the search ends once it has its answer
   # images: 64000               # per trial; the default is the recipe's whole length

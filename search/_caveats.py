@@ -7,7 +7,7 @@ from search._hardware import count_ranks
 from search._policy.ranking import on_one_path, timed_apart
 from search._policy.space import FEWEST_UPDATES, NEAR
 from search._survey import survey_caveats
-from search._units import counted, duration, some_of
+from search._units import counted, duration, layout_of, some_of
 
 
 def caveats(conclusion: Conclusion, cut_short: str | None) -> list[str]:
@@ -69,6 +69,13 @@ def _reruns(conclusion: Conclusion) -> Iterator[str]:
         yield "Nothing was confirmed on fresh seeds, so small differences may be noise."
     if conclusion.owed:
         yield "Some reruns did not run, for want of budget.time or of devices. Run again with more to add them."
+    plan, best, tried = conclusion.plan, conclusion.ranking.best, {trial.layout for trial in conclusion.trials}
+    ladder = plan.ladder(conclusion.trials)
+    cheaper = ladder[: ladder.index(best.layout)] if best and best.layout in ladder else []
+    if plan.models.measured and (
+        untried := [f"({layout_of(x, plan.hardware.device)})" for x in cheaper if x not in tried]
+    ):
+        yield f"These were predicted to cost less than the winner, and were not trained: {some_of(untried)}."
     standard = conclusion.ranking.standard
     reruns = [trial for trial in conclusion.trials if standard and trial.rerun_of == standard.id]
     if standard and (broken := [trial.id for trial in reruns if trial.status in ("diverged", "oom")]):

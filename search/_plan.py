@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from search._errors import SweepError
 from search._hardware import Hardware, count_ranks
 from search._inputs import Inputs
 from search._policy import space as spaces
 from search._policy.execution import choose_execution
 from search._policy.models import Models, Profile
 from search._policy.pacing import USUAL_SEARCH_TRIALS, Pace, Programme
+from search._policy.proof import Proof
 from search._policy.pruning import rungs
 from search._policy.ranking import Workload, rank
 from search._policy.space import Candidate, Space
@@ -88,12 +90,16 @@ class Plan:
         return shortlist(layouts, self.baseline.layout, cost, tried, every_batch=goal.optimize == "map")
 
     def candidates(self, trials: Sequence[Trial], *, thorough: bool) -> Iterator[Candidate]:
-        """What the search would train next, the most useful first. `trials` holds no rerun."""
+        """What the search would train next, the most useful first."""
         from search._policy.walk import Walk  # Optuna takes a second to import.
 
-        goal = self.sweep.goal
-        walk = Walk(self.space, self.ladder(trials), trials, rank(trials, self.workload, goal), goal, self.sweep.seed)
-        return walk.candidates(thorough=thorough)
+        goal, ranking = self.sweep.goal, rank(trials, self.workload, self.sweep.goal)
+        proof = Proof(trials, ranking, self.workload, goal, self.fresh_seeds)
+        if proof.is_closed and not thorough:
+            return iter(())
+        dismissed, searched = proof.dismissed() - {self.baseline.layout}, [t for t in trials if t.role != "confirm"]
+        ladder = [layout for layout in self.ladder(searched) if layout not in dismissed]
+        return Walk(self.space, ladder, searched, ranking, goal, self.sweep.seed).candidates(thorough=thorough)
 
     def trial(self, trial_id: str, role: Role, candidate: Candidate) -> Trial:
         layout = candidate.layout
@@ -154,6 +160,8 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
 
     whole = project.recipe.schedule
     fitted_images = earlier.get("fitted_images") if earlier else None
+    if earlier and not earlier.get("provisional") and sweep.budget.time is not None:  # A time limit may come late.
+        fitted_images = fitted_images or earlier["sweep"]["budget"]["images"]
     schedule = whole.resized(sweep.budget.images or fitted_images or whole.images)
     baseline = Baseline.of(project.recipe, sweep.recipe.gpus, sweep.recipe.fork)
     gpus, oversized = _gpu_counts(inputs, hardware, baseline.layout)
@@ -209,15 +217,26 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
             inputs, hardware, earlier, {*layouts, baseline.layout}, sweep.budget.trials, schedule.images
         ),
         warnings=tuple(warnings),
-        models=Models([Profile(**each) for each in (earlier or {}).get("profiles", [])]),
+        models=Models(_profiles_of(earlier or {})),
         fitted_images=fitted_images,
     )
+
+
+def _profiles_of(earlier: Mapping[str, Any]) -> list[Profile]:
+    """Those that crashed get another chance while a trial's length still depends on them."""
+    profiles = [Profile(**each) for each in earlier.get("profiles", [])]
+    return [each for each in profiles if each.status != "failed" or not earlier.get("provisional")]
 
 
 def fitted(plan: Plan, spent_s: float) -> Plan:
     """A provisional plan gets trials of a length at which the sweep ends within `budget.time`."""
     if not plan.is_provisional:
         return plan
+    if not plan.models.measured:
+        raise SweepError(
+            "no layout could be profiled, so the trials cannot be fitted into budget.time. Run the same command again, "
+            f"or set budget.images and add --fresh. The first profile failed with:\n{plan.models.profiles[0].reason}"
+        )
     whole, batch = plan.workload.images, plan.baseline.layout.global_batch
     fewest = min(whole, max(_FEWEST_FITTED_UPDATES * batch, *(layout.global_batch for layout in plan.layouts)))
     images = plan.programme().images_within((plan.sweep.budget.time or 0) - spent_s, Pace(plan.models), fewest, whole)

@@ -16,7 +16,10 @@ _FAILURES_TO_GIVE_UP = 3
 
 
 class TrialQueue:
-    """First what an earlier run left unsettled, then the controls, the search and the reruns."""
+    """First what an earlier run left unsettled, then the controls, the search and the reruns.
+
+    The search goes on if a finalist does not hold up.
+    """
 
     def __init__(self, plan: Plan, record: Record) -> None:
         self._plan, self._record = plan, record
@@ -106,7 +109,7 @@ class TrialQueue:
             self.cut_short = "the outcomes so far left nothing to try"
         images = plan.schedule.images
         kept_s = plan.programme(trials).reruns_s(pace, images) if budget.time is not None else 0
-        for candidate in plan.candidates(trials, thorough=budget.is_thorough):
+        for candidate in plan.candidates(self._record.trials, thorough=budget.is_thorough):
             if self._has_time(kept_s + pace.trial_s(candidate.layout, images)):
                 yield "search", candidate
             else:

@@ -6,8 +6,8 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from search._plan import Plan
-from search._policy.models import MEMORY_SHARE, Models, Profile
-from search._trial import Lost
+from search._policy.models import Models, Profile
+from search._trial import MEMORY_SHARE, Lost
 from search._units import layout_of, outcome_of, rounded, some_of
 from trainers._contract import Layout, Scope
 

@@ -1,5 +1,6 @@
 """What is known about one trial. The field names are those of result.json and MLflow."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
@@ -10,6 +11,8 @@ Role = Literal["baseline", "linear", "search", "confirm", "train"]
 Status = Literal["running", "finished", "pruned", "oom", "diverged", "failed", "interrupted"]
 UNSETTLED = ("running", "interrupted", "failed")
 """A later run takes these up again. The others are results, and never change."""
+MEMORY_SHARE = 0.9
+"""Of a card. The rest is for the CUDA context, and for what hours of training add."""
 # Ranking asks every trial for its layout, and making one is slow.
 _layout = cache(Layout)
 
@@ -79,6 +82,12 @@ class Trial:
     def is_timed(self) -> bool:
         """It ended in a way that leaves a speed worth comparing."""
         return self.status in ("finished", "pruned") and bool(self.images_per_s)
+
+    @property
+    def is_cramped(self) -> bool:
+        """It took too much of a card to be recommended. The recipe itself is known to fit."""
+        limit = MEMORY_SHARE * (self.card_memory_mib or math.inf)
+        return self.role != "baseline" and (self.peak_memory_mib or 0) > limit
 
     @property
     def code_path(self) -> tuple[str | None, str | None, float | None]:

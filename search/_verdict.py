@@ -40,6 +40,8 @@ def explain(conclusion: Conclusion) -> str:
         )
     if conclusion.verdict:
         return _proven(conclusion.verdict, measure) + stand_in
+    if len(trials) == 1:
+        return "The baseline stands, but nothing was compared with it."
     if best.role == "baseline":
         rival = "was more accurate" if goal.optimize == "map" else f"of like accuracy needs less {measure}"
         if goal.optimize != "map" and (apart := timed_apart(trials)):
@@ -90,6 +92,8 @@ def _proven(verdict: Verdict, measure: str) -> str:
     for other in verdict.comparisons:
         if other is not deciding and not other.is_likely:
             text += f" {other.finalist.id} did not hold up in its reruns."
+        elif verdict.comparisons.index(other) < verdict.comparisons.index(deciding):
+            text += f" {other.finalist.id} may be better still, but is not confirmed."
     return text
 
 
@@ -98,7 +102,9 @@ def _evidence(comparison: Comparison, standard: str, measure: str) -> str:
     if broken := [trial for trial in comparison.broken if trial.rerun_of == name]:
         first = broken[0]
         return f"On a fresh seed it {_OUTCOMES.get(first.status, outcome(first))} ({first.id})."
-    figures = []
+    figures = (
+        [] if comparison.map50_delta else [f"mAP@0.5 {comparison.map50:.3f}, with no rerun of {standard} beside it"]
+    )
     if comparison.log_speedup:
         figures.append(f"{_times(comparison.log_speedup)} as fast as {standard}")
     if comparison.log_gain and comparison.goal.optimize not in ("time", "map"):
@@ -109,7 +115,9 @@ def _evidence(comparison: Comparison, standard: str, measure: str) -> str:
             span = f" ({interval[0]:+z.3f} to {interval[1]:+z.3f})" if interval else ""
             figures.append(f"{label} {difference.value:+z.3f}{span}")
     seeds = counted(comparison.seeds, "fresh seed")
-    intervals = f", with {CONFIDENCE:.0%} intervals" if comparison.seeds > 1 else ""
+    intervals = (
+        f", with {CONFIDENCE:.0%} intervals" if comparison.map50_delta and comparison.map50_delta.interval() else ""
+    )
     return f"{name} on {seeds}{intervals}: {', '.join(figures)}."
 
 

@@ -101,7 +101,7 @@ def ablations(world: World, seeds: range) -> Figures:
 
 
 def more_images(world: World) -> float | None:
-    """The best true time among the lengthened runs that are accurate, over the grid's best."""
+    """The best true time among the lengthened runs that are accurate, over the best."""
     costs = [
         world.true_cost(candidate, run.length_factor)
         for run in list(world.runs)
@@ -115,6 +115,7 @@ def more_images(world: World) -> float | None:
 def compare(world: World, seeds: range) -> Figures:
     search = of_ours(world, seeds)
     grid = _of_steps(world, [peers.grid(world, seed) for seed in seeds]) | {"trials": len(world.grid)}
+    wide = _of_steps(world, [peers.grid(world, seed, wide=True) for seed in seeds]) | {"trials": len(world.wide_grid)}
     # TPE searches with and without the longer warm-up and the first rung, and the best of the four counts.
     variants = [
         to_match(world, [list(peers.tpe_asha(world, seed, _MOST_TPE_TRIALS, *way)) for seed in seeds], search)
@@ -130,6 +131,7 @@ def compare(world: World, seeds: range) -> Figures:
         "rerun_cost_vs_grid": search["rerun_gpu_s"] / grid["gpu_s"],
         "search": search,
         "grid": grid,
+        "grid_with_warmups": wide,
         "tpe_asha": tpe,
         "random": to_match(world, [list(peers.at_random(world, seed)) for seed in seeds], search),
         "linear": _quality(world, [linear]) | {"true_map50": world.true_map50(linear)},
@@ -141,7 +143,7 @@ def compare(world: World, seeds: range) -> Figures:
 
 def _text(network: str, figures: Figures) -> str:
     lines = [f"{network}: " + ", ".join(f"{key} {value:.3f}" for key, value in figures.items() if type(value) is float)]
-    rows = {key: figures[key] for key in ("search", "grid", "tpe_asha", "random", "linear")}
+    rows = {key: figures[key] for key in ("search", "grid", "grid_with_warmups", "tpe_asha", "random", "linear")}
     for name, row in (rows | figures["ablations"]).items():
         shown = (f"{key} {value:.3g}" for key, value in row.items() if isinstance(value, int | float))
         lines.append(f"  {name:28}{', '.join(shown)}")

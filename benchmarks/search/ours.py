@@ -5,7 +5,7 @@ import random
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from unittest import mock
 
@@ -75,5 +75,6 @@ def sweep(world: World, seed: int) -> Sweep:
                 events = [event for event in events if event[2] is not trial]
                 heapq.heapify(events)
         trials = record.trials
-    pick, winner = rank(trials, plan.workload, plan.sweep.goal).best, Conclusion.of(plan, trials).ranking.best
+    pick = rank(list(takewhile(lambda trial: not trial.rerun_of, trials)), plan.workload, plan.sweep.goal).best
+    winner = Conclusion.of(plan, trials).ranking.best
     return Sweep(candidate_of(pick), candidate_of(winner), profiler.gpu_s, spent[False], spent[True], trials)

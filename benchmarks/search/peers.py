@@ -50,16 +50,17 @@ class _Search:
         return self._gpu_s, candidate_of(rank(self.trials, plan.workload, plan.sweep.goal).best)
 
 
-def grid(world: World, seed: int) -> Step:
+def grid(world: World, seed: int, *, wide: bool = False) -> Step:
+    """Every layout at every rate, and if `wide` at every warm-up."""
     search = _Search(world, seed)
-    for candidate in sorted(world.grid, key=lambda candidate: candidate != world.baseline):
+    for candidate in sorted(world.wide_grid if wide else world.grid, key=lambda candidate: candidate != world.baseline):
         search.train(candidate)
     return search.step()
 
 
 def at_random(world: World, seed: int) -> Iterator[Step]:
-    """The baseline, and then the grid in a random order."""
-    search, rest = _Search(world, seed), [candidate for candidate in world.grid if candidate != world.baseline]
+    """The baseline, and then the wide grid in a random order."""
+    search, rest = _Search(world, seed), [candidate for candidate in world.wide_grid if candidate != world.baseline]
     for candidate in (world.baseline, *random.Random(seed).sample(rest, len(rest))):
         search.train(candidate)
         yield search.step()

@@ -65,8 +65,11 @@ class World:
         self.baseline = Candidate(plan.baseline.layout, 1)
         self.eval_s, self.device_name = (self.timing(self.baseline.layout)[key] for key in ("eval_s", "device_name"))
         self.grid = [Candidate(layout, factor) for layout in plan.space.layouts for factor in LR_FACTORS]
+        longer = [replace(each, warmup_factor=2) for each in self.grid]
+        self.wide_grid = self.grid + [x for x in longer if (x.layout.global_batch, x.lr_factor, 2) in self.points]
+        """All that any search may train."""
         self._needed = self.true_map50(self.baseline) - drop
-        self.best = min(filter(self.is_accurate, self.grid), key=self.true_cost)
+        self.best = min(filter(self.is_accurate, self.wide_grid), key=self.true_cost)
 
     def timing(self, layout: Layout) -> dict[str, Any]:
         """Of one GPU with this layout's share of the batch."""

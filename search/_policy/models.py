@@ -9,11 +9,9 @@ from statistics import fmean
 
 import numpy as np
 
-from search._trial import Status
+from search._trial import MEMORY_SHARE, Status
 from trainers._contract import Layout
 
-MEMORY_SHARE = 0.9
-"""Of a card. The rest is for the CUDA context, and for what hours of training add."""
 # Settles what the profiles leave open, and hardly moves what they show.
 _RIDGE = 0.003
 

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from statistics import fmean
+from typing import Any, Literal, get_args
 
 from search._policy.intervals import CONFIDENCE, Difference
 from search._policy.ranking import LEAST_MAP50, Ranking, Workload, objective, project_alone, shortfall
 from search._sweep_file import Goal
 from search._trial import UNSETTLED, Trial
+from trainers._contract import Layout
 
-MOST_FINALISTS = 2
+MOST_FINALISTS = 3
 """Each has a chance of at most 2.5% to be confirmed wrongly."""
 MOST_SEEDS = 100
 _ROUNDING = 1e-9
@@ -28,6 +30,10 @@ class Comparison:
     seeds: int
     broken: tuple[Trial, ...]
     """Reruns of either side that diverged, ran out of memory or learned nothing."""
+    seemed_cheaper: bool
+    """In the search."""
+    map50: float | None
+    """The mean of the finalist's reruns."""
     log_speedup: Difference | None
     log_gain: Difference | None
     """In the goal's cost."""
@@ -40,8 +46,14 @@ class Comparison:
 
     @property
     def is_likely(self) -> bool:
-        """The means meet the conditions."""
-        return not self.is_unreliable and all(each and each.value > limit for each, limit in self._conditions())
+        """The means meet the conditions. If no rerun of the standard has finished, its search trial stands in."""
+        if self.is_unreliable or self.map50 is None:
+            return False
+        delta = self.map50_delta.value if self.map50_delta else self.map50 - (self.standard.map50 or 0)
+        if self.goal.optimize == "map":
+            return delta > 0
+        cheaper = self.log_gain.value > 0 if self.log_gain else self.seemed_cheaper and not self.map50_delta
+        return cheaper and delta > -self.goal.max_map_drop - _ROUNDING
 
     @property
     def is_unreliable(self) -> bool:
@@ -78,11 +90,13 @@ class Comparison:
 @dataclass(frozen=True)
 class Verdict:
     comparisons: tuple[Comparison, ...]
+    """The cheapest finalist first."""
 
     @property
     def deciding(self) -> Comparison:
         """The winner's, or else that of the standard's best challenger."""
-        return min(self.comparisons, key=lambda each: (not each.is_likely, each.outcome == "refuted"))
+        order = get_args(Outcome)
+        return min(self.comparisons, key=lambda each: (not each.is_likely, order.index(each.outcome)))
 
     @property
     def winner(self) -> Trial:
@@ -94,44 +108,82 @@ class Verdict:
 
 
 class Proof:
+    """Finalists are rerun in turn, the cheapest first, until one holds up. What was once rerun always counts."""
+
     def __init__(self, trials: Sequence[Trial], ranking: Ranking, workload: Workload, goal: Goal, seeds: range) -> None:
         self._standard, self._workload, self._goal, self._seeds = ranking.standard, workload, goal, seeds
         self._reruns = [trial for trial in trials if trial.role == "confirm"]
-        self.finalists = _finalists(trials, ranking, goal) if seeds else []
+        self._done = {(trial.rerun_of, trial.seed) for trial in self._reruns}
+        learned = [
+            t for t in trials if t.role != "confirm" and t.status == "finished" and (t.map50 or 0) >= LEAST_MAP50
+        ]
+        costs = {trial.id: objective(trial, ranking.projections, goal) for trial in learned}
+        self._costs = {name: math.inf if cost is None else cost for name, cost in costs.items()}
+        rivals = [trial for trial in learned if trial is not self._standard]
+        self._rivals = sorted(rivals, key=lambda trial: (self._costs[trial.id], -(trial.map50 or 0)))
+        begun = {name for name, _ in self._done}
+        self._begun = [trial for trial in self._rivals if trial.id in begun]
+
+    @property
+    def is_closed(self) -> bool:
+        """No further finalist will be rerun."""
+        return len(self._begun) >= MOST_FINALISTS
+
+    def dismissed(self) -> set[Layout]:
+        """The layouts whose finalist has had its reruns, and has not held up."""
+        judged = (self._compare(trial) for trial in self._begun if not self._due(trial))
+        return {each.finalist.layout for each in judged if each and not each.is_likely}
 
     def next_round(self) -> list[tuple[Trial, int]]:
-        """What is still to be rerun on the next seed. The sides take turns, so that a drifting machine slows both.
-
-        The second finalist is rerun only if the first has not held up.
-        """
-        done = {(trial.rerun_of, trial.seed) for trial in self._reruns}
-        for finalist in self.finalists:
-            assert self._standard
-            for seed in self._seeds:
-                comparison = self._compare(finalist)
-                if comparison and comparison.is_unreliable:
-                    break
-                if due := [(trial, seed) for trial in (self._standard, finalist) if (trial.id, seed) not in done]:
-                    return due
+        """What is still to be rerun on the next seed. The sides take turns, so that a drifting machine slows both."""
+        for finalist in self._finalists():
+            if due := self._due(finalist):
+                return due
             if (comparison := self._compare(finalist)) and comparison.is_likely:
                 break
         return []
 
     def verdict(self) -> Verdict | None:
         """None if the reruns show nothing."""
-        comparisons = tuple(filter(None, map(self._compare, self.finalists)))
+        comparisons = tuple(filter(None, map(self._compare, self._begun)))
         return Verdict(comparisons) if comparisons else None
+
+    def _finalists(self) -> list[Trial]:
+        """Those that beat the standard in the search. Without any, its best challenger."""
+        standard, goal = self._standard, self._goal
+        if standard is None or math.isinf(self._costs[standard.id]):
+            return []
+        dismissed, begun = self.dismissed(), {trial.id for trial in self._begun}
+        open_to = [t for t in self._rivals if math.isfinite(self._costs[t.id]) and not t.is_cramped]
+        cheaper = [trial for trial in open_to if self._seems_cheaper(trial) and trial.layout not in dismissed]
+        new = set() if self.is_closed else {trial.id for trial in cheaper if shortfall(trial, standard, goal) <= 0}
+        if finalists := [trial for trial in self._rivals if trial.id in begun | new]:
+            return finalists
+        if cheaper:
+            return [max(cheaper, key=lambda trial: trial.map50 or 0)]
+        # Another rate on the standard's own layout can only be more accurate, and never cheaper.
+        return [trial for trial in open_to if goal.optimize == "map" or trial.layout != standard.layout][:1]
+
+    def _seems_cheaper(self, trial: Trial) -> bool:
+        return self._standard is not None and self._costs[trial.id] < self._costs[self._standard.id]
+
+    def _due(self, finalist: Trial) -> list[tuple[Trial, int]]:
+        assert self._standard
+        if (comparison := self._compare(finalist)) and comparison.is_unreliable:
+            return []
+        sides = self._standard, finalist
+        rounds = ([(side, seed) for side in sides if (side.id, seed) not in self._done] for seed in self._seeds)
+        return next(filter(None, rounds), [])
 
     def _compare(self, finalist: Trial) -> Comparison | None:
         standard, goal = self._standard, self._goal
         assert standard
         settled = [trial for trial in self._reruns if trial.status not in UNSETTLED]
         reruns = [trial for trial in settled if trial.rerun_of in (standard.id, finalist.id)]
-        sound = [trial for trial in reruns if trial.status == "finished" and (trial.map50 or 0) >= LEAST_MAP50]
-        broken = tuple(trial for trial in reruns if trial not in sound)
-        unreliable = any(trial.rerun_of == finalist.id for trial in broken)
-        if not unreliable and len({trial.rerun_of for trial in sound}) < 2:
+        if not (seeds := sum(trial.rerun_of == finalist.id for trial in reruns)):
             return None
+        sound = [trial for trial in reruns if trial.status == "finished" and (trial.map50 or 0) >= LEAST_MAP50]
+        scores = [trial.map50 or 0 for trial in sound if trial.rerun_of == finalist.id]
         timed = [trial for trial in sound if trial.is_timed and trial.code_path == sound[0].code_path]
 
         def difference(values: dict[str, float | None]) -> Difference | None:
@@ -149,33 +201,12 @@ class Proof:
             standard=standard,
             finalist=finalist,
             goal=goal,
-            seeds=sum(trial.rerun_of == finalist.id for trial in reruns),
-            broken=broken,
+            seeds=seeds,
+            broken=tuple(trial for trial in reruns if trial not in sound),
+            seemed_cheaper=self._seems_cheaper(finalist),
+            map50=fmean(scores) if scores else None,
             log_speedup=saving("time"),
             log_gain=saving("time" if goal.optimize == "map" else goal.optimize),
             map50_delta=difference({trial.id: trial.map50 for trial in sound}),
             test_map50_delta=difference({trial.id: trial.test_map50 for trial in sound}),
         )
-
-
-def _finalists(trials: Sequence[Trial], ranking: Ranking, goal: Goal) -> list[Trial]:
-    """Those that beat the standard, the winner first and then the best on another layout. Else its best challenger."""
-    standard = ranking.standard
-    costs = {
-        trial.id: cost
-        for trial in trials
-        if trial.role != "confirm" and trial.status == "finished" and (trial.map50 or 0) >= LEAST_MAP50
-        if (cost := objective(trial, ranking.projections, goal)) is not None
-    }
-    if standard is None or standard.id not in costs:
-        return []
-    rivals = [trial for trial in trials if trial.id in costs and trial is not standard]
-    rivals.sort(key=lambda trial: (trial is not ranking.best, costs[trial.id], -(trial.map50 or 0)))
-    cheaper = [trial for trial in rivals if costs[trial.id] < costs[standard.id]]
-    if winners := [trial for trial in cheaper if shortfall(trial, standard, goal) <= 0]:
-        others = sorted(winners[1:], key=lambda trial: trial.layout == winners[0].layout)
-        return [winners[0], *others][:MOST_FINALISTS]
-    if cheaper:
-        return [max(cheaper, key=lambda trial: trial.map50 or 0)]
-    # Another rate on the standard's own layout can only be more accurate, and never cheaper.
-    return [trial for trial in rivals if goal.optimize == "map" or trial.layout != standard.layout][:1]

@@ -31,13 +31,15 @@ def propose(
 ) -> Candidate | None:
     """None if nothing is left. Unless `closely`, that includes rates near a tried one, and those past a worse one."""
     batch = [t for t in trials if t.global_batch == layout.global_batch and t.status not in ("failed", "oom")]
+    enough = max((_score(trial) for trial in trials if trial.role == "baseline"), default=1) - goal.max_map_drop
     warmups = space.warmup_factors(layout.global_batch)
     if closely:  # In turns.
         warmups = sorted(warmups, key=lambda factor: sum(trial.warmup_factor == factor for trial in batch))
     for warmup in warmups:
         peers = [trial for trial in batch if trial.warmup_factor == warmup]
-        # The GPU count does not change what is learned. A control stands for its own layout's speed alone, though.
-        same = {t.lr_factor for t in peers if t.layout.micro_batch == layout.micro_batch}
+        # The GPU count does not change what is learned. But a winner needs a trial on its own layout.
+        alike = (trial for trial in peers if trial.layout.micro_batch == layout.micro_batch)
+        same = {trial.lr_factor for trial in alike if trial.layout == layout or _score(trial) < enough}
         own = {trial.lr_factor for trial in peers if trial.layout == layout}
         low, high = _window(space, batch, warmup, math.inf if closely else max(_LEAST_GAP, goal.max_map_drop))
         if low > high:

@@ -121,7 +121,8 @@ def rank(trials: Sequence[Trial], workload: Workload, goal: Goal) -> Ranking:
 def choose(trials: Sequence[Trial], projections: dict[Layout, Projection], goal: Goal) -> Ranking:
     learned = _reaching([trial for trial in trials if trial.role != "confirm"], None, goal)
     standard = max(learned, key=lambda trial: (trial.role == "baseline", trial.map50), default=None)
-    qualified = (each for each in _reaching(learned, standard, goal) if objective(each, projections, goal) is not None)
+    roomy = [trial for trial in learned if not trial.is_cramped]
+    qualified = (each for each in _reaching(roomy, standard, goal) if objective(each, projections, goal) is not None)
 
     def order(trial: Trial) -> tuple[float | None, bool, float, float]:
         # On a tie the recipe stays as it is.

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from itertools import pairwise
 
-from search._policy.models import MEMORY_SHARE, Models
+from search._policy.models import Models
 from search._policy.ranking import Projection, Workload
 from search._policy.space import SAFE_MICRO_BATCH
 from search._sweep_file import Goal
+from search._trial import MEMORY_SHARE
 from trainers._contract import Layout
 
 # Seconds of timing cannot resolve less, so within it the plainer layout is taken.

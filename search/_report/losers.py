@@ -2,7 +2,7 @@
 
 from search._policy.ranking import objective
 from search._report.view import View
-from search._trial import Trial
+from search._trial import MEMORY_SHARE, Trial
 from search._units import last_line
 
 
@@ -22,6 +22,8 @@ def lost_in_reruns(view: View, trial: Trial) -> str | None:
     if broken := view.broken(trial.id):
         return f"a rerun {mishap(broken[0])}"
     delta, gain = comparison["map50_delta"], comparison["gain"]
+    if delta is None:
+        return "not confirmed by reruns"
     if view.goal.optimize == "map":
         return "mAP no higher in reruns" if delta <= 0 else None
     if (short := round(-delta - view.goal.max_map_drop, 9)) > 0:
@@ -39,6 +41,8 @@ def mishap(rerun: Trial) -> str:
 def _outdone_standard(view: View, trial: Trial) -> str | None:
     if not view.verdict or trial.id != view.verdict["baseline"]:
         return None
+    if view.verdict["map50_delta"] is None or view.verdict["gain"] is None:
+        return "no reruns to compare"
     if view.goal.optimize == "map":
         return f"mAP {_least(view.verdict['map50_delta'])} lower in reruns"
     return f"{_more(view.verdict['gain'])} {view.cost[1]} in reruns"
@@ -47,6 +51,8 @@ def _outdone_standard(view: View, trial: Trial) -> str | None:
 def _lost_in_search(view: View, trial: Trial) -> str | None:
     if not view.qualifies(trial):
         return f"mAP {_least(view.needed_map50 - (trial.map50 or 0))} short"
+    if trial.is_cramped:
+        return f"over {MEMORY_SHARE:.0%} of the card"
     if view.best is None:
         return None
     ours, theirs = (objective(each, view.projections, view.goal) for each in (trial, view.best))

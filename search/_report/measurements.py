@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from search._policy.models import MEMORY_SHARE, Models, Profile
+from search._policy.models import Models, Profile
 from search._policy.ranking import Workload, project_alone
 from search._report.view import View
-from search._trial import Trial
+from search._trial import MEMORY_SHARE, Trial
 from search._units import COSTS, last_line, outcome_of, rounded
 
 Row = dict[str, str | None]

@@ -11,9 +11,8 @@ from search._units import cost_of, counted, rough_duration
 
 def progress_line(trials: Sequence[Trial], budget_trials: int, seconds_left: float | None) -> str:
     searched, reruns = ([t for t in trials if (t.role == "confirm") == wanted] for wanted in (False, True))
-    text = f"{sum(map(has_ended, searched)):,} of {max(budget_trials, len(searched)):,} trials ended"
-    if reruns:
-        text = f"the search is over, and {counted(sum(map(has_ended, reruns)), 'rerun')} ended"
+    text = f"{sum(map(has_ended, searched)):,} of {max(budget_trials, len(searched)):,} trials"
+    text += f" and {counted(sum(map(has_ended, reruns)), 'rerun')} ended" if reruns else " ended"
     return f"{text}, a predicted {rough_duration(seconds_left)} left" if seconds_left else text
 
 

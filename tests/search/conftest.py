@@ -13,6 +13,7 @@ from tests.search.browser import chromium
 from tests.search.builders import facts_of, plan_of
 from tests.search.commands import result_of, started
 from tests.search.markup import odd_sweep
+from tests.search.simulated import surveyed
 from tests.support import ROOT
 
 
@@ -21,8 +22,8 @@ def sweep_of(tmp_path):
     """A sweep in `tmp_path` whose conductor waits for reports."""
     with ExitStack() as stack:
 
-        def build(text, **facts):
-            plan = plan_of(tmp_path, text)
+        def build(text, speed=None, **facts):
+            plan = surveyed(plan_of(tmp_path, text), speed) if speed else plan_of(tmp_path, text)
             record = stack.enter_context(closing(Record.create(tmp_path, facts_of(plan) | facts)))
             results = Results(plan, record, tmp_path)
             conductor = Conductor(plan, record, results, lambda trial: None)

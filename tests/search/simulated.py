@@ -26,7 +26,8 @@ def swept(plan, speed, map50, earlier=(), clock=None):
     while trial := queue.take([]):
         score, pace = map50(trial), speed(trial.layout)
         measures = {"images_per_s": pace, "train_s": plan.schedule.images / pace, "power_w": 300 * trial.gpus}
-        measures |= {"map50": score, "evaluations": [{"eval_s": 0.01}]}
+        measures |= {"map50": score, "evaluations": [{"eval_s": 0.01}], "card_memory_mib": 10_000}
+        measures |= {"peak_memory_mib": plan.models.peak_memory_mib(trial.layout)}
         record.trials.append(replace(trial, status="diverged" if score is None else "finished", **measures))
         record.trials.sort(key=lambda each: each.id)
         if clock:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from search._caveats import caveats
+from search._conclusion import Conclusion
 from search._policy.economy import front
 from search._policy.intervals import Difference
 from search._policy.ranking import Projection
@@ -105,19 +106,42 @@ def test_an_inconclusive_verdict_names_the_seeds_that_then_settle_it(tmp_path):
 
 
 @pytest.mark.parametrize(("scores", "words"), [((0.7, 0.71, 0.72), "mAP@0.5 -0.090"), ((0.8, None), "it diverged")])
-def test_a_lucky_trial_loses_to_the_baseline(tmp_path, scores, words):
-    conclusion = story(tmp_path, {64: scores})
-    assert (conclusion.ranking.best.id, conclusion.verdict.deciding.outcome) == ("t000", "refuted")
-    assert explain(conclusion).startswith("The baseline wins over its best challenger, t001.")
-    assert words in explain(conclusion)
-    assert conclusion.payback_trainings is None
+def test_a_lucky_trial_loses_to_the_baseline_whatever_becomes_of_the_budget(tmp_path, scores, words):
+    first = story(tmp_path, {64: scores}, "budget: {trials: 2}")
+    for conclusion in (first, story(tmp_path, {}, "budget: {trials: 2, confirm_seeds: 0}", earlier=first.trials)):
+        assert (conclusion.ranking.best.id, conclusion.verdict.deciding.outcome) == ("t000", "refuted")
+        assert explain(conclusion).startswith("The baseline wins over its best challenger, t001.")
+        assert words in explain(conclusion)
+        assert conclusion.payback_trainings is None
+    assert any(note.endswith("not trained: (1 GPU, batch 32, subdivisions 2).") for note in caveats(first, None))
 
 
-def test_the_second_finalist_is_rerun_when_the_first_fails(tmp_path):
-    conclusion = story(tmp_path, {64: (0.7, 0.71, 0.72)}, "budget: {trials: 4}")
-    assert (conclusion.ranking.best.global_batch, conclusion.verdict.deciding.outcome) == (32, "confirmed")
+def test_the_search_goes_on_when_its_finalist_does_not_hold_up(tmp_path):
+    conclusion = story(tmp_path, {64: (0.7, 0.71, 0.72)})
+    assert (conclusion.ranking.best.id, conclusion.ranking.best.global_batch) == ("t008", 32)
+    assert explain(conclusion).startswith("Confirmed")
     assert explain(conclusion).endswith("t001 did not hold up in its reruns.")
     assert sum(each.rerun_of == "t000" for each in conclusion.trials) == 3
+
+
+@pytest.mark.parametrize(("scores", "words"), [((0.7, 0.71, 0.72), "did not hold up"), ((0.77, 0.8, 0.83), "may be")])
+def test_a_confirmed_winner_outlasts_a_lucky_newcomer(tmp_path, scores, words):
+    first = story(tmp_path, {}, searched=(0.8, 0.8, 0.5))
+    later = story(tmp_path, {64: scores}, "budget: {trials: 9}", earlier=first.trials)
+    assert (later.ranking.best, later.verdict.deciding.outcome) == (first.ranking.best, "confirmed")
+    assert words in explain(later)
+
+
+@pytest.mark.parametrize(("score", "winner"), [(0.5, "t000"), (0.8, "t001")])
+def test_without_the_baselines_reruns_the_finalists_still_count(tmp_path, score, winner):
+    conclusion = story(tmp_path, {16: (None,) * 3, 64: (score,) * 3}, "budget: {trials: 2}")
+    assert (conclusion.ranking.best.id, conclusion.verdict.deciding.outcome) == (winner, "inconclusive")
+    assert f"mAP@0.5 {score:.3f}, with no rerun of the baseline" in explain(conclusion)
+
+
+def test_a_baseline_that_met_nobody_is_not_recommended(tmp_path):
+    plan = plan_of(tmp_path, "")
+    assert explain(Conclusion.of(plan, [trial("t000", 0.8, role="baseline")])).endswith("nothing was compared with it.")
 
 
 def test_a_winning_baseline_meets_its_most_accurate_challenger(tmp_path):

@@ -110,7 +110,7 @@ def test_every_trial_is_told_why_it_is_not_the_best(tmp_path):
     [
         ("", [], "running", "No verdict yet: 0 of up to 16 trials have ended."),
         ("", [BASELINE, trial("t001", status="interrupted")], "interrupted", "ended. t000 is the best so far."),
-        ("", [BASELINE], "finished", "The baseline wins"),
+        ("", [BASELINE], "finished", "nothing was compared with it"),
         ("", [replace(BASELINE, map50=0.01)], "finished", "No winner: no finished trial reached"),
         ("", [trial("t000", speed=None, role="baseline", status="oom")], "finished", "A micro-batch of 64 ran out"),
         ("", [replace(BASELINE, status="diverged"), trial("t001", 0.7)], "finished", "The baseline diverged"),
@@ -197,11 +197,18 @@ def test_an_overruled_trial_is_told_what_its_reruns_lacked(tmp_path, changes, re
     assert set(reruns) == {None}
 
 
-def test_a_cheaper_trial_that_was_not_rerun_is_not_called_worse(tmp_path):
+def test_a_cheaper_trial_that_was_not_rerun_is_not_called_worse(tmp_path, monkeypatch):
+    monkeypatch.setattr("search._policy.proof.MOST_FINALISTS", 2)
     folder = judged_sweep(tmp_path, lambda original, _: {} if original.role == "baseline" else {"status": "oom"})
     assert top_of(folder)[0] == "kept"
     assert "A rerun of t002 ran out of memory t006, on seed 1" in text_of(folder)
     assert reasons_of(folder)[2:5] == [*["a rerun ran out of memory"] * 2, "not confirmed by reruns"]
+
+
+def test_a_verdict_without_the_baselines_reruns_has_a_report(tmp_path):
+    folder = judged_sweep(tmp_path, lambda original, _: {"status": "diverged"} if original.role == "baseline" else {})
+    assert top_of(folder) == ("inconclusive", "Inconclusive: t002 is the likeliest winner.")
+    assert reasons_of(folder)[0] == "no reruns to compare"
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from search._caveats import caveats
+from search._errors import SweepError
+from search._plan import fitted, make_plan
+from search._policy.models import Models, Profile
 from search._policy.proposals import propose
 from search._policy.space import Space
 from search._scaling import scaled_cfg
 from search._sweep_file import Goal, Range
-from tests.search.builders import plan_of, trial
+from tests.search.builders import facts_of, plan_of, trial
 from tests.search.simulated import surveyed, swept, usual_speed
 from tests.support import demo_text
 from trainers._contract import Layout
@@ -146,3 +149,34 @@ def test_the_time_budget_is_kept_with_its_reruns(tmp_path, monkeypatch, limit, s
     assert f"{plan.schedule.images:,} images, to keep budget.time; best.cfg has the recipe's 32,032,000." in " ".join(
         caveats(conclusion, None)
     )
+
+
+def test_the_recipes_own_rate_is_tried_where_more_gpus_compute_the_same_gradients(tmp_path):
+    plan = plan_of(
+        tmp_path, f"search: {{gpus: [1, 4], global_batch: 64}}\n{UNPROVEN}", cfg=demo_text(batch=64, subdivisions=8)
+    )
+    plan = surveyed(plan, usual_speed, lambda layout: 1000 * layout.micro_batch)
+    best = swept(plan, usual_speed, lambda each: 0.8 if each.learning_rate == 0.004 else 0.7).ranking.best
+    assert (best.layout, best.lr_factor) == (Layout(4, 64, 2), 1)
+
+
+def test_a_control_that_takes_too_much_of_the_card_cannot_win(tmp_path):
+    plan = plan_of(tmp_path, "search: {gpus: 1, global_batch: [16, 64], subdivisions: 2}")
+    conclusion = swept(surveyed(plan, usual_speed, lambda x: 300 * x.micro_batch), usual_speed, lambda each: 0.8)
+    assert [(each.role, each.is_cramped) for each in conclusion.trials] == [("baseline", False), ("linear", True)]
+    assert conclusion.ranking.best.role == "baseline"
+
+
+def test_a_time_limit_that_comes_late_leaves_the_trials_their_length(tmp_path):
+    first, limited = plan_of(tmp_path, ""), plan_of(tmp_path, "budget: {time: 1s}")
+    assert surveyed(limited, usual_speed).schedule.images == 3200
+    assert surveyed(make_plan(limited.inputs, limited.hardware, facts_of(first)), usual_speed).schedule.images == 12800
+
+
+def test_without_a_profile_no_length_is_guessed_and_the_next_run_profiles_again(tmp_path):
+    plan = plan_of(tmp_path, "budget: {time: 10m}")
+    crashed = [Profile(gpus=1, global_batch=16, subdivisions=n, status="failed", reason="why") for n in (1, 2)]
+    with pytest.raises(SweepError, match=r"(?s)cannot be fitted into budget\.time.*why"):
+        fitted(replace(plan, models=Models(crashed)), 0)
+    again = make_plan(plan.inputs, plan.hardware, facts_of(plan) | {"profiles": list(map(vars, crashed))})
+    assert again.next_to_profile(again.models) == plan.baseline.layout
