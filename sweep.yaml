@@ -4,13 +4,13 @@ cfg: configs/demo.cfg
 data: demo
 search:
   gpus: [1, 2]  # without a GPU, these are CPU processes
-  global_batch: [16, 32, 64]
+  global_batch: [16, 32]
   subdivisions: [1, 2]
   lr_factor: {low: 0.25, high: 2}
 goal:
   optimize: time
   max_map_drop: 0.02
 budget:
-  trials: 6
-  images: 6400  # half of the recipe
+  trials: 4
+  images: 9600  # three quarters of the recipe
   confirm_seeds: 3

@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack, closing
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from search._hardware import Demand, Hardware
 from search._inputs import Inputs
 from search._interrupts import raise_on_signals
 from search._machine import local_hardware
+from search._plan import Plan
 from search._ray import cluster
 from search._sweep_file import Sweep
 from trainers._contract import Device
+from trainers._data.staging import Manifest
 from trainers._errors import bad_input
+
+if TYPE_CHECKING:
+    from search._ray.profiling import Profiler
 
 
 class Venue(NamedTuple):
@@ -48,6 +53,17 @@ def find_venue(
 
     demand = _demand(inputs.sweep, earlier, wait_for_gpus, wait_for_cpus)
     return Venue(await_hardware(demand, inputs.sweep.recovery.wait_for_devices, say), stack, local=False)
+
+
+def open_profiler(stack: ExitStack, venue: Venue, plan: Plan) -> "Profiler":
+    """For a command that keeps no record. Ray and the ranks last until `stack` closes."""
+    if venue.local:
+        stack.enter_context(venue.ray)
+    raise_on_signals()
+    from search._ray.profiling import Profiler  # Only now: starting Ray sets variables that imports read.
+
+    manifest = None if venue.local else Manifest.of(plan.inputs.project.dataset)
+    return stack.enter_context(closing(Profiler(plan, manifest)))
 
 
 def _demand(sweep: Sweep, earlier: Mapping[str, Any] | None, gpus: int | None, cpus: int | None) -> Demand:

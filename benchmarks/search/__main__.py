@@ -51,7 +51,8 @@ def of_ours(world: World, seeds: range) -> Figures:
 def _quality(world: World, picks: Sequence[Candidate | None]) -> Figures:
     accurate = [pick for pick in picks if pick and world.is_accurate(pick)]
     return {
-        "success_rate": fmean(map(world.succeeds, picks)),
+        "success_rate": fmean(world.succeeds(pick, world.best) for pick in picks),
+        "strict_success_rate": fmean(world.succeeds(pick, world.wide_best) for pick in picks),
         "accurate_rate": len(accurate) / len(picks),
         "time_vs_best": fmean(map(world.true_cost, accurate)) / world.true_cost(world.best) if accurate else None,
     }
@@ -96,7 +97,7 @@ def ablations(world: World, seeds: range) -> Figures:
     for name, changed in changes.items():
         with changed():
             whole = of_ours(world, seeds)
-        figures[name] = {key: whole[key] for key in ("success_rate", "accurate_rate", "time_vs_best", "gpu_s")}
+        figures[name] = {key: whole[key] for key in ("success_rate", "strict_success_rate", "gpu_s")}
     return figures
 
 
@@ -109,7 +110,7 @@ def more_images(world: World) -> float | None:
         if run.length_factor > 1 and layout.global_batch == run.global_batch
         if world.is_accurate(candidate := Candidate(layout, run.lr_factor), run.length_factor)
     ]
-    return min(costs) / world.true_cost(world.best) if costs else None
+    return min(costs) / world.true_cost(world.wide_best) if costs else None
 
 
 def compare(world: World, seeds: range) -> Figures:
@@ -122,7 +123,7 @@ def compare(world: World, seeds: range) -> Figures:
         | {"warmup_factors": way[0], "first_rung": way[1] / 4}
         for way in product(((1,), (1, 2)), (1, 2))
     ]
-    tpe = min(variants, key=lambda each: (not each["matched"], each["gpu_s"]))
+    tpe = min(variants, key=lambda each: (-min(each["most_success"], search["success_rate"]), each["gpu_s"]))
     linear = dict(world.plan.controls)["linear"]
     return {
         "success_rate": search["success_rate"],

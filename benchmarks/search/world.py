@@ -69,7 +69,8 @@ class World:
         self.wide_grid = self.grid + [x for x in longer if (x.layout.global_batch, x.lr_factor, 2) in self.points]
         """All that any search may train."""
         self._needed = self.true_map50(self.baseline) - drop
-        self.best = min(filter(self.is_accurate, self.wide_grid), key=self.true_cost)
+        self.best = min(filter(self.is_accurate, self.grid), key=self.true_cost)
+        self.wide_best = min(filter(self.is_accurate, self.wide_grid), key=self.true_cost)
 
     def timing(self, layout: Layout) -> dict[str, Any]:
         """Of one GPU with this layout's share of the batch."""
@@ -95,8 +96,8 @@ class World:
     def is_accurate(self, candidate: Candidate, length_factor: float = 1) -> bool:
         return self.true_map50(candidate, length_factor) >= self._needed
 
-    def succeeds(self, pick: Candidate | None) -> bool:
-        return bool(pick and self.is_accurate(pick) and self.true_cost(pick) <= WITHIN * self.true_cost(self.best))
+    def succeeds(self, pick: Candidate | None, best: Candidate) -> bool:
+        return bool(pick and self.is_accurate(pick) and self.true_cost(pick) <= WITHIN * self.true_cost(best))
 
     def seed_of(self, candidate: Candidate, search_seed: int) -> int:
         """Each search draws one of its two recorded seeds for each point."""

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,7 @@ from search._preview.forecast import forecast
 from search._preview.text import as_text
 from search._preview.what_if import emulate, imagined, on_one, what_if
 from search._survey import survey
-from search._venue import find_venue
-from trainers._data.staging import Manifest
+from search._venue import find_venue, open_profiler
 from trainers._errors import bad_input
 
 
@@ -50,13 +49,7 @@ def main(
             imagined(plan, gpus, bandwidth)  # It may refuse the layouts.
         for warning in plan.warnings:
             terminal.warn(warning)
-        if venue.local:
-            stack.enter_context(venue.ray)
-        raise_on_signals()
-        from search._ray.profiling import Profiler  # Only now: starting Ray sets variables that imports read.
-
-        began, profiler = time.monotonic(), Profiler(plan, None if venue.local else Manifest.of(inputs.project.dataset))
-        stack.enter_context(closing(profiler))
+        profiler, began = open_profiler(stack, venue, plan), time.monotonic()
         for models in survey(plan, profiler, note, everywhere=True):
             plan = replace(plan, models=models)
         if not plan.models.measured:

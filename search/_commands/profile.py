@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,8 @@ from search._interrupts import raise_on_signals
 from search._plan import Plan, make_plan
 from search._trial import Lost
 from search._units import counted, outcome_of, rounded
-from search._venue import find_venue
+from search._venue import find_venue, open_profiler
 from trainers._contract import Layout, TrialSpec
-from trainers._data.staging import Manifest
 
 if TYPE_CHECKING:
     from search._ray.profiling import Timing
@@ -41,14 +40,8 @@ def main(
         specs = _specs(plan)
         compiling = ", each new micro-batch after compiling for it" * (specs[0].execution == "compiled")
         note(f"Timing {counted(len(specs), 'layout')} in turn{compiling}")
-        if venue.local:
-            stack.enter_context(venue.ray)
-        raise_on_signals()
-        from search._ray.profiling import Profiler  # Only now: starting Ray sets variables that imports read.
-
+        profiler = open_profiler(stack, venue, plan)
         rows: list[dict[str, Any]] = []
-        profiler = Profiler(plan, None if venue.local else Manifest.of(inputs.project.dataset))
-        stack.enter_context(closing(profiler))
         for spec in specs:
             row = _row(spec.layout, profiler.profile(spec, "ceiling"))
             for fallback in row["fallbacks"]:

@@ -32,7 +32,7 @@ def sweep_tags(facts: Mapping[str, Any], trial: Callable[[str], Trial]) -> dict[
 
 
 def verdict_metrics(facts: Mapping[str, Any]) -> dict[str, float | None]:
-    verdict = facts.get("verdict") or {}
+    verdict = facts["verdict"]
     metrics: dict[str, float | None] = {}
     for name in ("speedup", "map50_delta", "test_map50_delta"):
         low, high = verdict.get(f"{name}_interval") or (None, None)

@@ -79,7 +79,8 @@ class Mirror:
                 values = {**summaries[trial.id], "map50": trial.map50, "map50_95": trial.map50_95}
                 values |= {key: getattr(trial, key) for key in ("noise_scale", "test_map50", "test_map50_95")}
                 self._runs[trial.id].send_summaries(values, trial.images_seen, time.time())
-            self._runs[None].send_summaries(labels.verdict_metrics(record.facts), 0, time.time())
+            if record.facts.get("verdict"):
+                self._runs[None].send_summaries(labels.verdict_metrics(record.facts), 0, time.time())
             place = {key: value for key, value in record.facts["mlflow"].items() if key != "model_uri"}
             if model:
                 from search._mlflow.model import log_winner  # It takes seconds to import.

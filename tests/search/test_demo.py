@@ -1,5 +1,6 @@
 """The demo, run once for real: Ray, Optuna, MLflow and gloo ranks."""
 
+import html
 import ipaddress
 import json
 import signal
@@ -43,23 +44,23 @@ def test_the_winner_has_learned_and_the_verdict_rests_on_fresh_seeds(demo):
     assert verdict["speedup_interval"][0] < verdict["speedup"] < verdict["speedup_interval"][1]
     assert all(earlier["ended_at"] <= later["started_at"] for earlier, later in pairwise(reruns))
     assert demo.trials["t000"]["noise_scale"] > 0
-    assert 1 < len(demo.result["profiles"]) < 12
+    assert 1 < len(demo.result["profiles"]) < 8
 
 
 def test_the_controls_run_to_the_end_and_every_trial_is_valid(demo):
     keys = ("role", "status", "gpus", "global_batch", "subdivisions", "learning_rate", "images_seen", "updates")
     assert [tuple(demo.trials[name][key] for key in keys) for name in ("t000", "t001")] == [
-        ("baseline", "finished", 1, 16, 2, 0.004, 6400, 400),
-        ("linear", "finished", 2, 32, 2, 0.008, 6400, 200),
+        ("baseline", "finished", 1, 16, 2, 0.004, 9600, 600),
+        ("linear", "finished", 2, 32, 2, 0.008, 9600, 300),
     ]
-    assert sum(trial["role"] != "confirm" for trial in demo.trials.values()) == 6
+    assert sum(trial["role"] != "confirm" for trial in demo.trials.values()) == 4
     for trial in demo.trials.values():
         assert trial["status"] in ("finished", "pruned", "diverged")
         assert trial["micro_batch"] * trial["gpus"] * trial["subdivisions"] == trial["global_batch"]
         assert trial["learning_rate"] == pytest.approx(0.004 * trial["global_batch"] / 16 * trial["lr_factor"])
         assert trial["images_seen"] == trial["updates"] * trial["global_batch"]
         assert (trial["device"], trial["energy_j"], trial["predicted_gpu_hours"]) == ("cpu", None, None)
-    assert demo.best["images_per_s"] == pytest.approx(6400 / demo.best["train_s"], rel=0.3)
+    assert demo.best["images_per_s"] == pytest.approx(9600 / demo.best["train_s"], rel=0.3)
 
 
 def test_the_result_follows_the_sweep_while_it_runs(demo):
@@ -101,7 +102,7 @@ def test_mlflow_holds_the_sweep(demo):
     assert len(client.search_runs([demo.result["mlflow"]["experiment_id"]])) == 1 + len(demo.trials)
     assert parent.data.metrics["speedup"] == demo.result["verdict"]["speedup"]
     assert (parent.info.status, parent.data.tags["best"]) == ("FINISHED", demo.best["id"])
-    assert parent.data.tags["mlflow.note.content"].startswith(demo.result["reason"])
+    assert html.unescape(parent.data.tags["mlflow.note.content"]).startswith(demo.result["reason"])
     [model] = client.get_run(demo.best["mlflow_run_id"]).outputs.model_outputs
     assert demo.result["mlflow"]["model_uri"] == f"models:/{model.model_id}"
     for name in ("best.cfg", "best.weights", "result.json", "report.html", "trials.csv"):
@@ -123,7 +124,7 @@ def test_mlflow_holds_the_sweep(demo):
         for key in ("map50", "map50_95", "images_per_s", "peak_memory_mib", "train_s", "data_wait_share"):
             assert run.data.metrics.get(key) == trial[key], key
     curves = {key: client.get_metric_history(demo.trials["t000"]["mlflow_run_id"], key) for key in ("map50", "loss")}
-    assert sorted(point.step for point in curves["map50"]) == [1600, 3200, 4800, 6400]
+    assert sorted(point.step for point in curves["map50"]) == [2400, 4800, 7200, 9600]
     loss = [point.value for point in sorted(curves["loss"], key=lambda point: point.step)]
     assert len(loss) > 40
     assert loss[-1] < loss[0] / 10

@@ -30,7 +30,7 @@ def tab(browser):
 
 
 def row_of(page, name):
-    return page.get_by_role("row").filter(has=page.get_by_role("link", name=name))
+    return page.get_by_role("row").filter(has=page.get_by_role("link", name=re.compile(f"^{name}")))
 
 
 def open_run(page, link, experiment, run):
