@@ -47,9 +47,10 @@ def test_among_equal_candidates_a_gain_is_seldom_confirmed(tmp_path, map_noise, 
     assert share <= 0.1
 
 
-def test_a_true_gain_is_mostly_confirmed(tmp_path):
-    print(share := confirmed_share(tmp_path, 1.5, 0, 0.005, 0.02))
-    assert share >= 0.8
+@pytest.mark.parametrize(("map_noise", "drop", "least", "most"), [(0.005, 0.02, 0.8, 1), (0.01, 0.01, 0.02, 0.3)])
+def test_a_true_gain_is_confirmed_as_often_as_the_noise_allows(tmp_path, map_noise, drop, least, most):
+    print(share := confirmed_share(tmp_path, 1.5, 0, map_noise, drop))
+    assert least <= share <= most
 
 
 @pytest.mark.parametrize(("map_noise", "drop"), [(0.005, 0.02), (0.01, 0.01)])
