@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.speed.native import only_rank
 from search._inputs import read_inputs
 from search._machine import local_hardware
-from search._plan import make_plan
+from search._planning import make_plan
 from search._ray.profiling import Timing
 from search._survey import survey
 from search._terminal import aligned

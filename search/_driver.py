@@ -16,7 +16,8 @@ from search._interrupts import raise_on_signals
 from search._mlflow.location import Store, command_line, ui_command
 from search._mlflow.mirror import Mirror, open_experiment
 from search._opening import Origin, opened
-from search._plan import Plan, fitted
+from search._plan import Plan
+from search._planning import fitted
 from search._provenance import describe_plan
 from search._record import Record
 from search._report import write_report

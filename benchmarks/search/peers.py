@@ -76,7 +76,8 @@ def tpe_asha(world: World, seed: int, trials: int, warmups: tuple[float, ...], f
     def cost(trial: Trial) -> float:
         return getattr(project_alone(trial, plan.workload, plan.sweep.goal), plan.sweep.goal.optimize)
 
-    for _ in range(trials):
+    yield search.step()
+    for _ in range(trials - 1):
         asked = study.ask()
         batch = BATCHES[asked.suggest_int("batch", 0, len(BATCHES) - 1)]
         layout = Layout(2 ** asked.suggest_int("gpus", 0, 3), batch, asked.suggest_int("subdivisions", 1, 2))

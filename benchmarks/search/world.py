@@ -13,7 +13,8 @@ from typing import Any
 from benchmarks.search.grid import BATCHES, CURVES, LR_FACTORS, NETWORKS, Run
 from search._hardware import Hardware, Node
 from search._inputs import read_inputs
-from search._plan import Plan, make_plan
+from search._plan import Plan
+from search._planning import make_plan
 from search._policy.models import Extended
 from search._policy.ranking import Projection
 from search._policy.space import Candidate, Space

@@ -9,7 +9,8 @@ import numpy as np
 
 from search._hardware import Hardware, Node, count_ranks
 from search._inputs import Inputs, read_inputs
-from search._plan import Plan, make_plan
+from search._plan import Plan
+from search._planning import make_plan
 from search._terminal import say, warn
 from search._units import counted
 from trainers._darknet.layers import Convolution

@@ -13,7 +13,7 @@ from search._errors import SweepError
 from search._hardware import count_ranks
 from search._inputs import read_inputs
 from search._interrupts import raise_on_signals
-from search._plan import fitted, make_plan
+from search._planning import fitted, make_plan
 from search._preview.forecast import forecast
 from search._preview.text import as_text
 from search._preview.what_if import emulate, imagined, on_one, what_if

@@ -13,7 +13,8 @@ from search import _terminal as terminal
 from search._errors import SweepError
 from search._inputs import read_inputs
 from search._interrupts import raise_on_signals
-from search._plan import Plan, make_plan
+from search._plan import Plan
+from search._planning import make_plan
 from search._trial import Lost
 from search._units import counted, outcome_of, rounded
 from search._venue import find_venue, open_profiler

@@ -9,7 +9,7 @@ from search._folder import default_folder
 from search._inputs import read_inputs
 from search._interrupts import raise_on_signals
 from search._opening import find_origin
-from search._plan import make_plan
+from search._planning import make_plan
 from search._provenance import describe, whereabouts
 from search._ray.job import lasting
 from search._venue import find_venue

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from search._errors import SweepError
 from search._hardware import Hardware, Node
-from search._plan import Plan, make_plan
+from search._plan import Plan
+from search._planning import make_plan
 from search._policy.models import Extended
 from search._policy.pacing import Pace
 from search._policy.ranking import rank, shortfall

@@ -7,7 +7,8 @@ from typing import Any
 
 from search._hardware import Hardware, count_ranks
 from search._inputs import Inputs
-from search._plan import Plan, execution_of, make_plan
+from search._plan import Plan
+from search._planning import execution_of, make_plan
 from search._policy.space import Candidate
 from search._provenance import describe
 from search._sweep_file import Budget, Goal, Search

@@ -2,7 +2,7 @@
 
 from search._hardware import Hardware, Node
 from search._inputs import read_inputs
-from search._plan import make_plan
+from search._planning import make_plan
 from search._provenance import describe
 from search._trial import Trial
 from tests.search.commands import write_sweep

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from search._hardware import Hardware, Node
 from search._inputs import read_inputs
-from search._plan import make_plan
+from search._planning import make_plan
 from search._report import write_report
 from search._report.samples import write_samples
 from tests.search.commands import result_of

@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from search._conclusion import Conclusion
-from search._plan import fitted
+from search._planning import fitted
 from search._policy.models import Models, Profile
 from search._queue import TrialQueue
 

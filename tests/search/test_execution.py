@@ -9,7 +9,7 @@ from search._caveats import caveats
 from search._comparability import refuse_changes
 from search._conclusion import Conclusion
 from search._hardware import Hardware, Node
-from search._plan import make_plan
+from search._planning import make_plan
 from search._policy.ranking import rank
 from search._verdict import explain
 from tests.search.builders import facts_of, plan_of, trial

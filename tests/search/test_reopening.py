@@ -17,7 +17,7 @@ from search._hardware import Hardware, Node
 from search._inputs import read_inputs
 from search._mlflow.location import Store
 from search._opening import find_origin, opened
-from search._plan import make_plan
+from search._planning import make_plan
 from search._provenance import describe
 from search._ray.job import lasting
 from search._results import Results

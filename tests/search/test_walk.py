@@ -10,7 +10,7 @@ import pytest
 
 from search._caveats import caveats
 from search._errors import SweepError
-from search._plan import fitted, make_plan
+from search._planning import fitted, make_plan
 from search._policy.models import Models, Profile
 from search._policy.proposals import propose
 from search._policy.space import Space

@@ -1,0 +1,178 @@
+"""Settles what a sweep may try, from its input and the hardware."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from search._errors import SweepError
+from search._hardware import Hardware, count_ranks
+from search._inputs import Inputs
+from search._plan import Plan
+from search._policy import space as spaces
+from search._policy.execution import choose_execution
+from search._policy.models import Models, Profile
+from search._policy.pacing import Pace
+from search._policy.ranking import Workload
+from search._policy.space import Candidate, Space
+from search._scaling import Baseline, scaled_for
+from search._trial import Role
+from trainers._contract import Execution, Layout
+from trainers._errors import located
+
+# More CPU ranks than this teach nothing about GPUs, so the default range stops here.
+_MOST_DEFAULT_CPU_RANKS = 4
+_LARGEST_USUAL_DROP = 0.2
+# Of the baseline. budget.time shortens no trial to less.
+_FEWEST_FITTED_UPDATES = 200
+
+
+def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | None = None) -> Plan:
+    """With the facts of an `earlier` run, what followed from its hardware stays as it was."""
+    if earlier and inputs.sweep.cpus_per_gpu is None:
+        inputs = replace(
+            inputs, sweep=inputs.sweep.model_copy(update={"cpus_per_gpu": earlier["sweep"]["cpus_per_gpu"]})
+        )
+    sweep, file, project = inputs.sweep, inputs.file, inputs.project
+    warnings = [*inputs.cfg.warnings, *project.dataset.warnings, *hardware.notes]
+
+    def warn(keys: list[str], text: str) -> None:
+        warnings.append(located(file.path, file.line(*keys), text))
+
+    whole = project.recipe.schedule
+    fitted_images = earlier.get("fitted_images") if earlier else None
+    if earlier and not earlier.get("provisional") and sweep.budget.time is not None:  # A time limit may come late.
+        fitted_images = fitted_images or earlier["sweep"]["budget"]["images"]
+    schedule = whole.resized(sweep.budget.images or fitted_images or whole.images)
+    baseline = Baseline.of(project.recipe, sweep.recipe.gpus, sweep.recipe.fork)
+    gpus, oversized = _gpu_counts(inputs, hardware, baseline.layout)
+    if oversized:
+        warn(["search", "gpus"], f"{oversized}; those layouts are left out")
+    if sweep.goal.optimize == "energy" and hardware.device == "cpu":
+        cause = "energy is measured through NVML, and there is no GPU"
+        raise file.error(["goal", "optimize"], cause, "Optimize time instead")
+    if schedule.images > whole.images:
+        text = f"trials train on more images than the recipe's {whole.images:,}, to which best.cfg returns"
+        warn(["budget", "images"], f"{text}. Raise max_batches and steps instead")
+    if (drop := sweep.goal.max_map_drop) > _LARGEST_USUAL_DROP:
+        warn(["goal", "max_map_drop"], f"max_map_drop {drop:g} allows {100 * drop:g} points of mAP; one point is 0.01")
+    if (scaled := scaled_for(inputs.cfg)) and scaled != (sweep.recipe.gpus, sweep.recipe.fork):
+        text = f"the cfg's first line says that it was scaled for {{gpus: {scaled[0]}, fork: {scaled[1]}}}"
+        warn(["recipe"], f"{text}. If that is how it is run, give those as recipe")
+    if sweep.budget.confirm_seeds == 1:
+        warn(["budget", "confirm_seeds"], "one seed gives no interval, so no gain can be confirmed. Use 3 or more")
+
+    if sweep.execution not in ("auto", "eager") and hardware.device == "cpu":
+        warn(["execution"], f"execution: {sweep.execution} is for GPUs; CPU ranks run eagerly")
+
+    layouts = _layouts(inputs, baseline.layout, gpus, schedule.images)
+    for key in ("gpus", "global_batch", "subdivisions"):
+        searched = gpus if key == "gpus" else getattr(sweep.search, key) or ()
+        for value in sorted(set(searched) - {getattr(layout, key) for layout in layouts}):
+            warn(["search", key], f"{key} {value} gives no layout with a whole micro-batch, and is left out")
+    controls: list[tuple[Role, Candidate]] = [("baseline", Candidate(baseline.layout, 1.0))]
+    linear = spaces.linear_layout(baseline.layout, layouts)
+    if earlier:
+        linear = Layout(**earlier["controls"]["linear"]) if "linear" in earlier["controls"] else None
+    if linear:
+        controls.append(("linear", Candidate(linear, 1.0)))
+    if sweep.budget.trials < len(controls):
+        cause = "the baseline and the linear rule alone take 2 trials"
+        raise file.error(["budget", "trials"], cause, "Raise budget.trials")
+    largest = max(layout.global_batch for layout in (*layouts, *(c.layout for _, c in controls)))
+    if largest > schedule.images:
+        cause = f"a trial of {schedule.images:,} images is less than one update of batch {largest:,}"
+        raise file.error(["budget", "images"], cause, "Raise budget.images, or search smaller batches")
+    batches = [layout.global_batch for layout in layouts]
+    rates = spaces.covering_the_rules(sweep.search.lr_factor, baseline.layout.global_batch, batches)
+    return Plan(
+        inputs=inputs,
+        hardware=hardware,
+        cpus_per_gpu=sweep.cpus_per_gpu or hardware.even_share(max(*gpus, baseline.layout.gpus)),
+        baseline=baseline,
+        controls=tuple(controls),
+        space=Space(layouts, rates, baseline.layout.global_batch, spaces.longest_warmup([schedule, whole])),
+        schedule=schedule,
+        workload=Workload.of(whole.images, whole.warmup, project.recipe.batch, len(project.dataset.train)),
+        execution=execution_of(
+            inputs, hardware, earlier, {*layouts, baseline.layout}, sweep.budget.trials, schedule.images
+        ),
+        warnings=tuple(warnings),
+        models=Models(_profiles_of(earlier or {})),
+        fitted_images=fitted_images,
+    )
+
+
+def _profiles_of(earlier: Mapping[str, Any]) -> list[Profile]:
+    """Those that crashed get another chance while a trial's length still depends on them."""
+    profiles = [Profile(**each) for each in earlier.get("profiles", [])]
+    return [each for each in profiles if each.status != "failed" or not earlier.get("provisional")]
+
+
+def fitted(plan: Plan, spent_s: float) -> Plan:
+    """A provisional plan gets trials of a length at which the sweep ends within `budget.time`."""
+    if not plan.is_provisional:
+        return plan
+    if not plan.models.measured:
+        raise SweepError(
+            "no layout could be profiled, so the trials cannot be fitted into budget.time. Run the same command again, "
+            f"or set budget.images and add --fresh. The first profile failed with:\n{plan.models.profiles[0].reason}"
+        )
+    whole, batch = plan.workload.images, plan.baseline.layout.global_batch
+    fewest = min(whole, max(_FEWEST_FITTED_UPDATES * batch, *(layout.global_batch for layout in plan.layouts)))
+    images = plan.programme().images_within((plan.sweep.budget.time or 0) - spent_s, Pace(plan.models), fewest, whole)
+    settled = {
+        "fitted_images": whole if images == whole else max(fewest, images // batch * batch),
+        "sweep": {"cpus_per_gpu": plan.cpus_per_gpu, "execution": plan.execution},
+        "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
+    }
+    return replace(make_plan(plan.inputs, plan.hardware, settled), models=plan.models)
+
+
+def execution_of(
+    inputs: Inputs,
+    hardware: Hardware,
+    earlier: Mapping[str, Any] | None,
+    layouts: Collection[Layout],
+    trials: int,
+    images: int,
+) -> Execution:
+    """A run that goes on keeps to what `auto` meant at first, whatever has become of its budget."""
+    if hardware.device == "cpu":
+        return "eager"
+    if inputs.sweep.execution != "auto":
+        return inputs.sweep.execution
+    if earlier:
+        return earlier["sweep"].get("execution", "eager")
+    return choose_execution(inputs.project, layouts, trials, images)
+
+
+def _gpu_counts(inputs: Inputs, hardware: Hardware, baseline: Layout) -> tuple[list[int], str | None]:
+    """The searched counts that fit, and a sentence about those that do not."""
+    sweep = inputs.sweep
+    most = hardware.ranks(sweep.cpus_per_gpu or 1)
+
+    def beyond(count: int) -> str:
+        each = f" of {sweep.cpus_per_gpu} cores each" if sweep.cpus_per_gpu else ""
+        return f"there is room for {count_ranks(most, hardware.device)}{each}, not for {count}"
+
+    if baseline.gpus > most:
+        keys = ["cpus_per_gpu"] if baseline.gpus <= hardware.ranks(1) else ["recipe", "gpus"]
+        remedy = f"Lower {'.'.join(keys)}, or use a larger machine"
+        raise inputs.file.error(keys, f"the baseline cannot run: {beyond(baseline.gpus)}", remedy)
+    usual = most if hardware.device == "cuda" else min(most, _MOST_DEFAULT_CPU_RANKS)
+    counts = sweep.search.gpus or spaces.default_gpus(baseline, usual)
+    fitting = [count for count in counts if count <= most]
+    if not fitting:
+        raise inputs.file.error(["search", "gpus"], beyond(counts[0]), f"Search counts up to {most}")
+    return fitting, beyond(counts[len(fitting)]) + " or more" if len(fitting) < len(counts) else None
+
+
+def _layouts(inputs: Inputs, baseline: Layout, gpus: list[int], images: int) -> tuple[Layout, ...]:
+    search = inputs.sweep.search
+    batches = search.global_batch or spaces.default_batches(baseline, gpus, images)
+    subdivisions = search.subdivisions or spaces.default_subdivisions(baseline)
+    layouts = spaces.valid_layouts(gpus, batches, subdivisions)
+    if not layouts:
+        cause = f"no global_batch in {list(batches)} is a multiple of gpus {gpus} × subdivisions {list(subdivisions)}"
+        raise inputs.file.error(["search"], cause, "Add one that is; a batch is never rounded")
+    return layouts
