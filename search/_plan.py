@@ -71,8 +71,8 @@ class Plan:
         """The layouts that could win, the cheapest first."""
         goal = self.sweep.goal
         # Running out of memory at a size that another trial got through was a neighbour's doing.
-        fitted = max((trial.layout.micro_batch for trial in trials if trial.status == "finished"), default=0)
-        full = {size for trial in trials if trial.status == "oom" and (size := trial.layout.micro_batch) > fitted}
+        fitted = max((t.layout.micro_batch for t in trials if t.status == "finished" and not t.is_cramped), default=0)
+        full = {size for t in trials if (t.status == "oom" or t.is_cramped) and (size := t.layout.micro_batch) > fitted}
         layouts = [x for x in self._contenders if self.models.fits(x) and not any(x.micro_batch >= n for n in full)]
         # The baseline's evaluations alone, so that the order stays as it is once that has ended.
         cost = cost_by(self.models, self.workload, goal, Pace(self.models, trials[:1]).eval_s)

@@ -87,9 +87,8 @@ class Walk:
         ended = [trial for trial in tries if trial.status in ("finished", "pruned", "diverged")]
         scale = self._baseline and self._baseline.noise_scale
         patience = 1 if scale and layout.global_batch > _NOISE_SCALES * scale else 2
-        if (len(ended) >= patience and best is not None and best < _HOPELESS * self._needed) or len(
-            tries
-        ) >= _MOST_TRIES:
+        hopeless = len(ended) >= patience and best is not None and best < _HOPELESS * self._needed
+        if hopeless or len(tries) >= _MOST_TRIES:
             return None
         return propose(self._space, layout, self._trials, self._goal, self._seed, closely=False)
 

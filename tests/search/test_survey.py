@@ -69,6 +69,8 @@ def test_no_layout_above_nine_tenths_of_the_card_is_trained(tmp_path, each_image
 def test_a_trial_that_runs_out_of_memory_rules_out_every_micro_batch_as_large(wide):
     plan, full = surveyed(wide, usual_speed), trial("t002", layout=(4, 128, 1), status="oom")
     assert max(layout.micro_batch for layout in plan.ladder([full])) == 16
+    cramped = replace(full, status="finished", peak_memory_mib=9100, card_memory_mib=10_000)
+    assert plan.ladder([cramped]) == plan.ladder([full])
     assert plan.ladder([trial("t001", 0.8, layout=(4, 256, 1)), full]) == plan.ladder(), "a neighbour held it"
 
 
