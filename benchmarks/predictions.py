@@ -14,9 +14,9 @@ from benchmarks.speed.native import only_rank
 from search._inputs import read_inputs
 from search._machine import local_hardware
 from search._planning import make_plan
-from search._ray.profiling import Timing
 from search._survey import survey
 from search._terminal import aligned
+from search._trial import Timing
 from trainers._contract import Progress, Project, Scope, Started, TrialSpec
 from trainers._loop.profile import profile
 from trainers._loop.ranks import Group

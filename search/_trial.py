@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from trainers._contract import Device, Layout
+from trainers._contract import Device, Layout, Profiled, Started
 
 Role = Literal["baseline", "linear", "search", "confirm", "train"]
 Status = Literal["running", "finished", "pruned", "oom", "diverged", "failed", "interrupted"]
@@ -106,6 +106,14 @@ class Trial:
             if images <= evaluation["images_seen"] < images + self.global_batch:
                 return evaluation["map50"]
         return None
+
+
+class Timing(NamedTuple):
+    """A profile that ran to its end."""
+
+    started: Started
+    profiled: Profiled
+    start_up_s: float
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ from search._conclusion import Conclusion
 from search._conductor import Conductor
 from search._policy.ranking import rank
 from search._policy.space import Candidate
-from search._ray.profiling import Timing
 from search._record import Record
 from search._survey import survey
-from search._trial import Trial
+from search._trial import Timing, Trial
 from trainers._contract import Profiled, Scope, Started, TrialSpec
 from trainers._loop import profile
 

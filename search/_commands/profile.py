@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from search import _terminal as terminal
 from search._errors import SweepError
@@ -15,13 +15,10 @@ from search._inputs import read_inputs
 from search._interrupts import raise_on_signals
 from search._plan import Plan
 from search._planning import make_plan
-from search._trial import Lost
+from search._trial import Lost, Timing
 from search._units import counted, outcome_of, rounded
 from search._venue import find_venue, open_profiler
 from trainers._contract import Layout, TrialSpec
-
-if TYPE_CHECKING:
-    from search._ray.profiling import Timing
 
 _MEASURES = ("images_per_s", "network_only_images_per_s", "peak_memory_mib")
 _CONDITIONS = ("device_name", "precision", "execution", "augmentation", "cached_share", "card_cache_mib")
@@ -66,7 +63,7 @@ def _specs(plan: Plan) -> list[TrialSpec]:
     return [plan.spec_for(layout, 0.0, plan.sweep.seed) for layout in sorted(plan.layouts)]
 
 
-def _row(layout: Layout, outcome: "Timing | Lost") -> dict[str, Any]:
+def _row(layout: Layout, outcome: Timing | Lost) -> dict[str, Any]:
     row: dict[str, Any] = vars(layout) | {
         "micro_batch": layout.micro_batch,
         "status": "finished",

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -14,16 +13,10 @@ from search._hardware import count_ranks
 from search._plan import Plan
 from search._ray.crew import Crew, Site, Stalled, interpret
 from search._ray.nodes import bundle_of
-from search._trial import Lost
+from search._trial import Lost, Timing
 from trainers._contract import Alive, Diverged, Finished, Profiled, Report, Scope, Started, TrialSpec
 from trainers._data.staging import Manifest
 from trainers._errors import InputError
-
-
-class Timing(NamedTuple):
-    started: Started
-    profiled: Profiled
-    start_up_s: float
 
 
 class Profiler:
