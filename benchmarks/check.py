@@ -57,11 +57,13 @@ def main() -> None:
     _show("--help", "--help")
     _show(flags.sweep.name, "check", flags.sweep)
     inputs, written = read_inputs(flags.sweep), 0
-    dataset = inputs.project.dataset
+    dataset = inputs.trainer.project.dataset
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         (root / "data.yaml").write_text(json.dumps({"train": "train", "val": "val", "names": dataset.classes}))
-        (root / "sweep.yaml").write_text(json.dumps({"cfg": str(inputs.cfg.path.absolute()), "data": "data.yaml"}))
+        (root / "sweep.yaml").write_text(
+            json.dumps({"cfg": str(inputs.trainer.cfg.path.absolute()), "data": "data.yaml"})
+        )
         for count in sorted(flags.images):
             _add_images(root, dataset, range(written, written := count))
             _show(f"{count:,} images", "check", root / "sweep.yaml")

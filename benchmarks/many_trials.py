@@ -21,7 +21,7 @@ from unittest import mock
 
 from search import _cli
 from search._ray import cluster
-from trainers._contract import Evaluated, Finished, Progress, Project, Report, Score, Started, TrialSpec
+from trainers._contract import Evaluated, Finished, Progress, Report, Score, Started, TrialSpec
 
 _CFG = Path(__file__).parent.parent / "configs" / "demo.cfg"
 _SWEEP = "cfg: {cfg}\ndata: demo\nsearch: {{gpus: 1, lr_factor: {{low: 0.001}}}}\n"
@@ -39,11 +39,11 @@ def _trivial_rank() -> type:
     from search._ray.rank import Rank
 
     class Trivial(Rank):
-        def __init__(self, project: Project) -> None:
+        def __init__(self, trainer: Any) -> None:
             from trainers._network.network import Network  # The driver needs no PyTorch for this.
 
-            super().__init__(project)
-            self._weights = Network(project.architecture).weights(0).to_bytes()
+            super().__init__(trainer)
+            self._weights = Network(trainer.project.architecture).weights(0).to_bytes()
 
         def join(self, *_: Any) -> None:
             pass

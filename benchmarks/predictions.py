@@ -47,7 +47,7 @@ def main() -> None:
     plan = make_plan(inputs, local_hardware(inputs.sweep.devices, inputs.file))
     rows = [["batch", "subdiv", "micro", "images/s", "predicted", "error", "MiB", "predicted", "error"]]
     with only_rank() as group:
-        *_, models = survey(plan, _Profiler(inputs.project, group), print, everywhere=True)
+        *_, models = survey(plan, _Profiler(inputs.trainer.project, group), print, everywhere=True)
         seen = {layout.micro_batch for layout in models.measured}
         left_out = {x.micro_batch: x for x in sorted(plan.space.layouts, reverse=True) if x not in models.measured}
         for size in sorted(left_out, key=lambda size: (size in seen, size))[: arguments.layouts]:
@@ -55,7 +55,9 @@ def main() -> None:
             speed, memory = models.images_per_s(layout), models.peak_memory_mib(layout)
             # A gentle rate, and as many reports in each second as a trial of a minute has.
             spec = replace(plan.spec_for(layout, 1e-5, 0), evaluate_at=(round(_TRIAL_S * speed),))
-            reports = train(inputs.project, replace(spec, schedule=spec.schedule.resized(round(60 * speed))), group)
+            reports = train(
+                inputs.trainer.project, replace(spec, schedule=spec.schedule.resized(round(60 * speed))), group
+            )
             last = next(r for r in reports if isinstance(r, Progress) and r.images_seen >= spec.evaluate_at[0])
             reports.close()
             rows.append([*map(str, (layout.global_batch, layout.subdivisions, size))])

@@ -13,18 +13,18 @@ from search._units import counted, duration, layout_of, some_of
 def caveats(conclusion: Conclusion, cut_short: str | None) -> list[str]:
     plan = conclusion.plan
     notes = [*_gaps(conclusion, cut_short), *survey_caveats(plan), *_edges(conclusion), *_reruns(conclusion)]
+    abilities = plan.trainer.abilities
     if plan.schedule.images != plan.workload.images:
         why = "" if plan.sweep.budget.images else ", to keep budget.time"
         notes.append(
-            f"Trials and best.weights trained on {plan.schedule.images:,} images{why}; "
-            f"best.cfg has the recipe's {plan.workload.images:,}."
+            f"Trials and {abilities.weights_file} trained on {plan.schedule.images:,} images{why}; "
+            f"{abilities.recipe_file} has the recipe's {plan.workload.images:,}."
         )
     if (limit := plan.sweep.budget.time) is not None and conclusion.cost.time > limit:
         notes.append(f"The sweep overran its budget.time of {duration(limit)}: controls and begun trials always end.")
     if plan.hardware.device == "cpu":
         notes.append("The ranks were CPU processes: their timings say nothing about GPUs.")
-    notes.append("Speed and memory are this trainer's. They were not measured in Darknet.")
-    return notes
+    return [*notes, *plan.trainer.caveats]
 
 
 def _gaps(conclusion: Conclusion, cut_short: str | None) -> Iterator[str]:

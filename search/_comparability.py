@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from itertools import zip_longest
 from operator import getitem
 from typing import Any
 
 from search._inputs import Inputs
-from trainers._darknet.cfg import Cfg, parse_cfg
-from trainers._errors import InputError, located
+from trainers._errors import InputError, changed, located
 
 FIXED_KEYS = ("trainer", "recipe.gpus", "seed", "precision", "execution", "cache", "cpus_per_gpu", "budget.images")
 _UNSTATED: dict[str, Any] = {"execution": "eager", "cache": None}
@@ -24,7 +22,8 @@ class Incomparable(InputError):
 
 def refuse_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """`before` and `now` are a sweep's facts."""
-    changes = list(_cfg_changes(parse_cfg(before["cfg"], inputs.cfg.path), inputs.cfg))
+    same_trainer = before["sweep"]["trainer"] == now["sweep"]["trainer"]
+    changes = list(inputs.trainer.changes_from(before["cfg"])) if same_trainer else []
     # The defaults of some keys follow the cfg.
     changes += _file_changes(inputs, before, now) if changes else _key_changes(inputs, before, now)
     if not changes:
@@ -46,7 +45,8 @@ def refuse_other_conditions(device: str, before: Mapping[str, str], now: Mapping
         if " + " in now["device_name"]:
             raise InputError(f"{trial_id} was given unlike GPUs ({now['device_name']}). Use cards of one model.")
     for key, name in named.items():
-        old, new = (".".join(facts.get(key, "").split(".")[:2]) for facts in (before, now))
+        parts = 2 if key == "torch" else None
+        old, new = (facts.get(key, "").split(".")[:parts] for facts in (before, now))
         if old != new:
             advice = "; on a cluster, take the other model's nodes out" if key == "device_name" else ""
             raise _refusal(f"{name} is {now[key]} for {trial_id}, and was {before[key]}{advice}")
@@ -59,24 +59,12 @@ def _refusal(changes: str) -> InputError:
     return error
 
 
-def _cfg_changes(before: Cfg, now: Cfg) -> Iterator[str]:
-    """Comments, spacing and the order of keys do not count."""
-    for old, new in zip_longest((before.net, *before.layers), (now.net, *now.layers)):
-        if old is None or new is None or old.kind != new.kind:
-            yield located(now.path, new.line if new else None, "the layers are not those that the sweep began with")
-            return
-        for key in old.entries | new.entries:
-            was, value = (section.entries[key].value if key in section.entries else None for section in (old, new))
-            if was != value:
-                yield located(now.path, new.line_of(key), _changed(key, was, value))
-
-
 def _key_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     # On one GPU both forks apply the same rate.
     for key in (*FIXED_KEYS, *(["recipe.fork"] if now["sweep"]["recipe"]["gpus"] > 1 else [])):
         was, value = (reduce(getitem, key.split("."), _UNSTATED | facts["sweep"]) for facts in (before, now))
         if was != value:
-            yield located(inputs.file.path, inputs.file.line(*key.split(".")), _changed(key, was, value))
+            yield located(inputs.file.path, inputs.file.line(*key.split(".")), changed(key, was, value))
 
 
 def _file_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
@@ -86,6 +74,8 @@ def _file_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, A
     def at(key: str, text: str) -> str:
         return located(inputs.file.path, inputs.file.line(key), text)
 
+    if differs("model_sha256"):
+        yield at("cfg", "the model has changed")
     if differs("weights_sha256"):
         yield at("weights", "the starting weights have changed")
     counts = [
@@ -102,7 +92,3 @@ def _file_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, A
         yield at("data", "the dataset's labels, or the names or order of its images, have changed")
     elif differs("images_sha256"):
         yield at("data", "the content of the dataset's images has changed")
-
-
-def _changed(key: str, was: object, value: object) -> str:
-    return f"{key} is {'not set' if value is None else value}, and was {'not set' if was is None else was}"

@@ -6,8 +6,8 @@ from typing import Any
 
 from search._plan import Plan
 from search._policy.economy import front, payback, spent
-from search._policy.proof import Proof, Verdict
-from search._policy.ranking import Projection, Ranking, rank
+from search._policy.proof import Verdict
+from search._policy.ranking import Projection, Ranking
 from search._trial import Trial
 from search._units import COSTS
 
@@ -25,12 +25,10 @@ class Conclusion:
 
     @classmethod
     def of(cls, plan: Plan, trials: Sequence[Trial], elapsed_s: float = 0) -> "Conclusion":
-        goal = plan.sweep.goal
-        ranking = rank(trials, plan.workload, goal)
-        proof = Proof(trials, ranking, plan.workload, goal, plan.fresh_seeds)
+        ranking, proof = plan.proof(trials)
         if verdict := proof.verdict():
             ranking = replace(ranking, best=verdict.winner)
-        cost = spent(trials, plan.models.profiles, elapsed_s, goal)
+        cost = spent(trials, plan.models.profiles, elapsed_s, plan.sweep.goal)
         return cls(plan, trials, ranking, verdict, bool(proof.next_round()), cost)
 
     @property

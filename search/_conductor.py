@@ -20,7 +20,7 @@ from search._results import Results
 from search._storage.backup import Backup
 from search._terminal import warn
 from search._trial import Lost, Status, Trial
-from trainers._contract import Checkpoint, Diverged, Evaluated, Finished, Progress, Report, Started, TrialSpec
+from trainers._contract import Checkpoint, Diverged, Evaluated, Files, Finished, Progress, Report, Started, TrialSpec
 
 _CLOCK_S = 10
 
@@ -102,6 +102,8 @@ class Conductor:
                 self._measured(trial_id, report)
                 if isinstance(report, Evaluated) and not judged:
                     self._judge(trial_id, report.images_seen)
+            case Files():
+                self._results.keep_files(trial_id, report.contents)
             case Checkpoint():
                 self._checkpoints.keep(trial_id, report.images_seen, report.content)
                 del self._setbacks[trial_id]
@@ -158,7 +160,7 @@ class Conductor:
                 self._backup.save_soon(trial_id)
 
     def _last_image(self, trial_id: str) -> int:
-        return self._plan.schedule.snapped(self._record.trial(trial_id).global_batch).images
+        return self._plan.schedule_for(self._record.trial(trial_id).layout).images
 
     def _started(self, trial_id: str, report: Started) -> None:
         facts = {"device_name": report.device_name, "precision": report.precision, "backend": report.backend}
@@ -173,6 +175,7 @@ class Conductor:
             trial_id,
             environment=environment,
             fallbacks=list(report.fallbacks),
+            arguments=report.arguments,
             start_up_s=time.monotonic() - self._running[trial_id].began,
             cached_share=report.cached_share,
             card_cache_mib=report.card_cache_mib,
@@ -190,7 +193,9 @@ class Conductor:
         trial, plan = self._record.trial(trial_id), self._plan
         self._notify(trial)
         schedule = plan.schedule.warmed(trial.warmup_factor)
-        reached = [rung for rung in rungs(schedule) if 0 <= images_seen - rung < trial.global_batch]
+        reached = [
+            r for r in rungs(schedule) if (each := trial.evaluation_for(r)) and each["images_seen"] == images_seen
+        ]
         drop = plan.sweep.goal.max_map_drop
         if reached and (reason := reason_to_prune(trial, self._record.trials, reached[-1], drop)):
             self._end(trial_id, "pruned", reason)

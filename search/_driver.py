@@ -93,7 +93,8 @@ class Run:
                 self._train(staged, ray)
                 self._conductor.check_outcome()
                 (results := self._results).conclude()
-                tracked = self._mirror.conclude(results.predictions(), results.model(), _PATIENCE_S)
+                model = results.model() if self._plan.trainer.abilities.darknet_files else None
+                tracked = self._mirror.conclude(results.predictions(), model, _PATIENCE_S)
                 results.write()  # Now with every run id.
                 files = [*results.files(), *self._report()]
                 tracked = self._mirror.close(files, _PATIENCE_S if tracked else 0) and tracked
@@ -170,7 +171,7 @@ class Run:
     def _report(self) -> list[Path]:
         try:
             if model := self._results.model():
-                write_samples(self._folder, self._plan.inputs.project, model[1])
+                write_samples(self._folder, self._plan.trainer, model[1])
         except InputError as error:
             terminal.warn(f"the report has no sample detections: {error}")
         return write_report(self._folder)
@@ -182,11 +183,14 @@ class Run:
         terminal.say(f"\n{terminal.result_table(self._plan, record.trials, ranking)}\n\n{record.facts['reason']}")
         terminal.say(record.facts["cost"])
         if handover := results.handover():
-            terminal.say("\n".join(results.caveats()))
-            terminal.say(f"\nRecommended: train the winner on the recipe's {self._plan.workload.images:,} images with")
-            terminal.say(f"  {command_line('train', self._folder)}")
-            terminal.say("Or in Darknet, where its speed and memory were not measured:")
-            for line in (handover[0], *handover[1]):
+            terminal.say("\n".join(record.facts["caveats"]))
+            whole, abilities = f"on the recipe's {self._plan.workload.images:,} images", record.abilities
+            if abilities.outside:
+                terminal.say(f"\nTrain the winner {whole} with")
+            else:
+                terminal.say(f"\nRecommended: train the winner {whole} with\n  {command_line('train', self._folder)}")
+                terminal.say(f"Or in {abilities.program}, where its speed and memory were not measured:")
+            for line in (handover.command, *handover.caveats):
                 terminal.say(f"  {line}")
         terminal.say(f"\nIn {self._folder}: {', '.join(path.name for path in files)}")
         terminal.say(f"Open MLflow: {ui_command(self._folder)}")

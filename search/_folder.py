@@ -33,8 +33,12 @@ def default_folder(name: str) -> Path:
     return Path("sweeps", folder_name(name))
 
 
-def weights_path(folder: Path, trial_id: str) -> Path:
-    return folder / "trials" / f"{trial_id}.weights"
+def trial_folder(folder: Path, trial_id: str) -> Path:
+    return folder / "trials" / trial_id
+
+
+def weights_path(folder: Path, trial_id: str, suffix: str = ".weights") -> Path:
+    return trial_folder(folder, trial_id).with_suffix(suffix)
 
 
 def holds_sweep(folder: Path) -> bool:

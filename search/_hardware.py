@@ -34,8 +34,11 @@ class Hardware:
         return next((cpus for cpus in range(_MOST_CPUS_PER_RANK, 0, -1) if self.ranks(cpus) >= most_ranks), 1)
 
     def fits_one_node(self, ranks: int, cpus_per_rank: int) -> bool:
+        return self.ranks_on_one_node(cpus_per_rank) >= ranks
+
+    def ranks_on_one_node(self, cpus_per_rank: int) -> int:
         nodes = (node for node in self.nodes if node.gpus or self.device == "cpu")
-        return any(Hardware((node,)).ranks(cpus_per_rank) >= ranks for node in nodes)
+        return max((Hardware((node,)).ranks(cpus_per_rank) for node in nodes), default=0)
 
     def ranks(self, cpus_per_rank: int) -> int:
         """How many fit at once. A rank's cores and card must be on one node."""

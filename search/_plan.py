@@ -10,14 +10,14 @@ from search._policy.models import Models
 from search._policy.pacing import USUAL_SEARCH_TRIALS, Pace, Programme
 from search._policy.proof import Proof
 from search._policy.pruning import rungs
-from search._policy.ranking import Workload, rank
+from search._policy.ranking import Ranking, Workload, rank
 from search._policy.space import Candidate, Space
 from search._policy.survey import cost_by, next_to_profile, shortlist
-from search._scaling import Baseline
 from search._sweep_file import Sweep
 from search._trial import Role, Trial
-from trainers._contract import Execution, Layout, TrialSpec
+from trainers._contract import Baseline, Execution, Layout, TrialSpec
 from trainers._darknet.schedule import Schedule
+from trainers._interface import Trainer
 
 _LONGEST_PULSE_S = 30
 
@@ -49,6 +49,10 @@ class Plan:
         return self.inputs.sweep
 
     @property
+    def trainer(self) -> Trainer:
+        return self.inputs.trainer
+
+    @property
     def capacity(self) -> int:
         """How many ranks can run at once."""
         return self.hardware.ranks(self.cpus_per_gpu)
@@ -61,6 +65,17 @@ class Plan:
     @property
     def fresh_seeds(self) -> range:
         return range(self.sweep.seed + 1, self.sweep.seed + 1 + self.sweep.budget.confirm_seeds)
+
+    def pace(self, trials: Sequence[Trial] = ()) -> Pace:
+        return Pace(self.models, trials, self.trainer.evaluation_period)
+
+    def proof(self, trials: Sequence[Trial]) -> tuple[Ranking, Proof]:
+        """The search's own ranking, and what the reruns make of it."""
+        ranking = rank(trials, self.workload, self.sweep.goal)
+        return ranking, Proof(trials, ranking, self.workload, self.sweep.goal, self.fresh_seeds)
+
+    def schedule_for(self, layout: Layout, warmup_factor: float = 1) -> Schedule:
+        return self.trainer.snapped(self.schedule.warmed(warmup_factor), layout)
 
     def next_to_profile(self, models: Models, everywhere: bool = False) -> Layout | None:
         layouts = [layout for layout in self._contenders if layout.gpus <= self.capacity]
@@ -75,7 +90,7 @@ class Plan:
         full = {size for t in trials if (t.status == "oom" or t.is_cramped) and (size := t.layout.micro_batch) > fitted}
         layouts = [x for x in self._contenders if self.models.fits(x) and not any(x.micro_batch >= n for n in full)]
         # The baseline's evaluations alone, so that the order stays as it is once that has ended.
-        cost = cost_by(self.models, self.workload, goal, Pace(self.models, trials[:1]).eval_s)
+        cost = cost_by(self.models, self.workload, goal, self.pace(trials[:1]).eval_s)
         tried = {trial.layout for trial in trials}
         return shortlist(layouts, self.baseline.layout, cost, tried, every_batch=goal.optimize == "map")
 
@@ -83,8 +98,7 @@ class Plan:
         """What the search would train next, the most useful first."""
         from search._policy.walk import Walk  # Optuna takes a second to import.
 
-        goal, ranking = self.sweep.goal, rank(trials, self.workload, self.sweep.goal)
-        proof = Proof(trials, ranking, self.workload, goal, self.fresh_seeds)
+        goal, (ranking, proof) = self.sweep.goal, self.proof(trials)
         if proof.is_closed and not thorough:
             return iter(())
         dismissed, searched = proof.dismissed() - {self.baseline.layout}, [t for t in trials if t.role != "confirm"]
@@ -124,7 +138,7 @@ class Plan:
         return TrialSpec(
             layout=layout,
             learning_rate=learning_rate,
-            schedule=self.schedule.warmed(warmup_factor).snapped(layout.global_batch),
+            schedule=self.schedule_for(layout, warmup_factor),
             evaluate_at=(*rungs(self.schedule), self.schedule.images * 3 // 4),
             seed=seed,
             precision=self.sweep.precision,

@@ -9,12 +9,9 @@ from search._hardware import Hardware, count_ranks
 from search._inputs import Inputs
 from search._plan import Plan
 from search._policy import space as spaces
-from search._policy.execution import choose_execution
 from search._policy.models import Models, Profile
-from search._policy.pacing import Pace
 from search._policy.ranking import Workload
 from search._policy.space import Candidate, Space
-from search._scaling import Baseline, scaled_for
 from search._trial import Role
 from trainers._contract import Execution, Layout
 from trainers._errors import located
@@ -32,18 +29,21 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         inputs = replace(
             inputs, sweep=inputs.sweep.model_copy(update={"cpus_per_gpu": earlier["sweep"]["cpus_per_gpu"]})
         )
-    sweep, file, project = inputs.sweep, inputs.file, inputs.project
-    warnings = [*inputs.cfg.warnings, *project.dataset.warnings, *hardware.notes]
+    sweep, file, trainer = inputs.sweep, inputs.file, inputs.trainer
+    warnings = [*inputs.warnings, *hardware.notes]
+    if hardware.device not in trainer.abilities.devices:
+        cause = f"this {trainer.abilities.program} needs a GPU, and there is none"
+        raise file.error(["trainer"], cause, "Run `yolosweep doctor`, or use a build for the CPU")
 
     def warn(keys: list[str], text: str) -> None:
         warnings.append(located(file.path, file.line(*keys), text))
 
-    whole = project.recipe.schedule
+    whole = trainer.schedule
     fitted_images = earlier.get("fitted_images") if earlier else None
     if earlier and not earlier.get("provisional") and sweep.budget.time is not None:  # A time limit may come late.
         fitted_images = fitted_images or earlier["sweep"]["budget"]["images"]
-    schedule = whole.resized(sweep.budget.images or fitted_images or whole.images)
-    baseline = Baseline.of(project.recipe, sweep.recipe.gpus, sweep.recipe.fork)
+    schedule = trainer.resized(sweep.budget.images or fitted_images or whole.images)
+    baseline = trainer.baseline(sweep.recipe.gpus)
     gpus, oversized = _gpu_counts(inputs, hardware, baseline.layout)
     if oversized:
         warn(["search", "gpus"], f"{oversized}; those layouts are left out")
@@ -51,13 +51,10 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         cause = "energy is measured through NVML, and there is no GPU"
         raise file.error(["goal", "optimize"], cause, "Optimize time instead")
     if schedule.images > whole.images:
-        text = f"trials train on more images than the recipe's {whole.images:,}, to which best.cfg returns"
-        warn(["budget", "images"], f"{text}. Raise max_batches and steps instead")
+        text = f"trials train on more images than the recipe's {whole.images:,}, to which the winner returns"
+        warn(["budget", "images"], f"{text}. Lengthen the recipe instead")
     if (drop := sweep.goal.max_map_drop) > _LARGEST_USUAL_DROP:
         warn(["goal", "max_map_drop"], f"max_map_drop {drop:g} allows {100 * drop:g} points of mAP; one point is 0.01")
-    if (scaled := scaled_for(inputs.cfg)) and scaled != (sweep.recipe.gpus, sweep.recipe.fork):
-        text = f"the cfg's first line says that it was scaled for {{gpus: {scaled[0]}, fork: {scaled[1]}}}"
-        warn(["recipe"], f"{text}. If that is how it is run, give those as recipe")
     if sweep.budget.confirm_seeds == 1:
         warn(["budget", "confirm_seeds"], "one seed gives no interval, so no gain can be confirmed. Use 3 or more")
 
@@ -69,11 +66,14 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         searched = gpus if key == "gpus" else getattr(sweep.search, key) or ()
         for value in sorted(set(searched) - {getattr(layout, key) for layout in layouts}):
             warn(["search", key], f"{key} {value} gives no layout with a whole micro-batch, and is left out")
+    for refusal in dict.fromkeys(filter(None, map(trainer.refusal, layouts))):
+        warn(["search"], f"{refusal}; those layouts are left out")
+    layouts = tuple(layout for layout in layouts if not trainer.refusal(layout)) or (baseline.layout,)
     controls: list[tuple[Role, Candidate]] = [("baseline", Candidate(baseline.layout, 1.0))]
     linear = spaces.linear_layout(baseline.layout, layouts)
     if earlier:
         linear = Layout(**earlier["controls"]["linear"]) if "linear" in earlier["controls"] else None
-    if linear:
+    if linear and not trainer.refusal(linear):
         controls.append(("linear", Candidate(linear, 1.0)))
     if sweep.budget.trials < len(controls):
         cause = "the baseline and the linear rule alone take 2 trials"
@@ -83,16 +83,17 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: Mapping[str, Any] | N
         cause = f"a trial of {schedule.images:,} images is less than one update of batch {largest:,}"
         raise file.error(["budget", "images"], cause, "Raise budget.images, or search smaller batches")
     batches = [layout.global_batch for layout in layouts]
-    rates = spaces.covering_the_rules(sweep.search.lr_factor, baseline.layout.global_batch, batches)
+    rates = spaces.covering_the_rules(sweep.search.lr_factor, baseline.layout.global_batch, batches, baseline.exponent)
+    longest_warmup = spaces.longest_warmup([schedule, whole])
     return Plan(
         inputs=inputs,
         hardware=hardware,
         cpus_per_gpu=sweep.cpus_per_gpu or hardware.even_share(max(*gpus, baseline.layout.gpus)),
         baseline=baseline,
         controls=tuple(controls),
-        space=Space(layouts, rates, baseline.layout.global_batch, spaces.longest_warmup([schedule, whole])),
+        space=Space(layouts, rates, baseline.layout.global_batch, longest_warmup, baseline.exponent),
         schedule=schedule,
-        workload=Workload.of(whole.images, whole.warmup, project.recipe.batch, len(project.dataset.train)),
+        workload=Workload(whole.images, trainer.evaluations),
         execution=execution_of(
             inputs, hardware, earlier, {*layouts, baseline.layout}, sweep.budget.trials, schedule.images
         ),
@@ -119,9 +120,10 @@ def fitted(plan: Plan, spent_s: float) -> Plan:
         )
     whole, batch = plan.workload.images, plan.baseline.layout.global_batch
     fewest = min(whole, max(_FEWEST_FITTED_UPDATES * batch, *(layout.global_batch for layout in plan.layouts)))
-    images = plan.programme().images_within((plan.sweep.budget.time or 0) - spent_s, Pace(plan.models), fewest, whole)
+    images = plan.programme().images_within((plan.sweep.budget.time or 0) - spent_s, plan.pace(), fewest, whole)
+    step = plan.trainer.epoch or batch
     settled = {
-        "fitted_images": whole if images == whole else max(fewest, images // batch * batch),
+        "fitted_images": whole if images == whole else max(fewest, images // step * step),
         "sweep": {"cpus_per_gpu": plan.cpus_per_gpu, "execution": plan.execution},
         "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
     }
@@ -143,20 +145,27 @@ def execution_of(
         return inputs.sweep.execution
     if earlier:
         return earlier["sweep"].get("execution", "eager")
-    return choose_execution(inputs.project, layouts, trials, images)
+    return inputs.trainer.execution(layouts, trials, images)
 
 
 def _gpu_counts(inputs: Inputs, hardware: Hardware, baseline: Layout) -> tuple[list[int], str | None]:
     """The searched counts that fit, and a sentence about those that do not."""
     sweep = inputs.sweep
-    most = hardware.ranks(sweep.cpus_per_gpu or 1)
+    cpus, trainer = sweep.cpus_per_gpu or 1, inputs.trainer
+    each = f" of {sweep.cpus_per_gpu} cores each" if sweep.cpus_per_gpu else ""
+    limits = [(room := hardware.ranks(cpus), f"there is room for {count_ranks(room, hardware.device)}{each}")]
+    if trainer.abilities.outside:
+        room = hardware.ranks_on_one_node(cpus)
+        why = f"{trainer.abilities.program} trains on one machine, where there is room for"
+        limits.append((room, f"{why} {count_ranks(room, hardware.device)}{each}"))
+    most, why = min(filter(None, [*limits, trainer.rank_limit(hardware.device)]), key=lambda limit: limit[0])
 
     def beyond(count: int) -> str:
-        each = f" of {sweep.cpus_per_gpu} cores each" if sweep.cpus_per_gpu else ""
-        return f"there is room for {count_ranks(most, hardware.device)}{each}, not for {count}"
+        return f"{why}, not for {count}"
 
     if baseline.gpus > most:
-        keys = ["cpus_per_gpu"] if baseline.gpus <= hardware.ranks(1) else ["recipe", "gpus"]
+        short_of_cores = hardware.ranks(cpus) < baseline.gpus <= hardware.ranks(1)
+        keys = ["cpus_per_gpu"] if short_of_cores else ["recipe", "gpus"]
         remedy = f"Lower {'.'.join(keys)}, or use a larger machine"
         raise inputs.file.error(keys, f"the baseline cannot run: {beyond(baseline.gpus)}", remedy)
     usual = most if hardware.device == "cuda" else min(most, _MOST_DEFAULT_CPU_RANKS)

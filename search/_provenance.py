@@ -14,17 +14,18 @@ _LIBRARIES = ("yolosweep", "ray", "optuna", "mlflow", "faster-coco-eval", "openc
 
 def describe(plan: Plan, manifest: Manifest) -> dict[str, Any]:
     """The facts that follow from the input and the hardware. Each run states them anew."""
-    inputs, dataset = plan.inputs, plan.inputs.project.dataset
+    trainer, dataset = plan.trainer, plan.trainer.dataset
     fingerprints = {
-        "cfg_sha256": hashlib.sha256(inputs.cfg.text.encode()).hexdigest(),
+        "cfg_sha256": hashlib.sha256(trainer.text.encode()).hexdigest(),
         "dataset_sha256": dataset.fingerprint(),
         "images_sha256": manifest.digest,
+        **trainer.fingerprints,
     }
-    if weights := inputs.project.weights:
-        fingerprints["weights_sha256"] = hashlib.sha256(weights.to_bytes()).hexdigest()
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
     return describe_plan(plan) | {
-        "cfg": inputs.cfg.text,
+        "cfg": trainer.text,
+        "abilities": vars(trainer.abilities),
+        "rule_exponent": plan.baseline.exponent,
         "classes": list(dataset.classes),
         "dataset": {name: {"images": len(split), "boxes": len(split.boxes)} for name, split in dataset.splits.items()},
         "fingerprints": fingerprints,

@@ -6,8 +6,6 @@ from dataclasses import replace
 
 from search._plan import Plan
 from search._policy.pacing import CLOSING_S, Pace
-from search._policy.proof import Proof
-from search._policy.ranking import rank
 from search._policy.space import Candidate
 from search._record import Record
 from search._trial import UNSETTLED, Role, Status, Trial
@@ -81,11 +79,7 @@ class TrialQueue:
 
     def _choose(self, running: list[Trial]) -> Trial | None:
         """While the one in turn waits for devices, others may use the idle ones if they should end first."""
-        pace, images, free = (
-            Pace(self._plan.models, self._record.trials),
-            self._plan.schedule.images,
-            self._free(running),
-        )
+        pace, images, free = self._plan.pace(self._record.trials), self._plan.schedule.images, self._free(running)
         longest = max((pace.trial_s(trial.layout, images - trial.images_seen) for trial in running), default=0)
         waiting = False
         for role, candidate in self._in_turn(pace):
@@ -116,9 +110,8 @@ class TrialQueue:
                 self.cut_short = "budget.time had no room for more"
 
     def _rerun(self, pace: Pace) -> Trial | None:
-        plan, trials = self._plan, self._record.trials
-        ranking = rank(trials, plan.workload, plan.sweep.goal)
-        due = Proof(trials, ranking, plan.workload, plan.sweep.goal, plan.fresh_seeds).next_round()
+        plan = self._plan
+        due = plan.proof(self._record.trials)[1].next_round()
         seconds = sum(pace.trial_s(trial.layout, plan.schedule.images, rerun=True) for trial, _ in due)
         if not due or any(trial.gpus > self._capacity for trial, _ in due) or not self._has_time(seconds):
             return None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from search._trial import Trial
 from trainers._errors import bad_input
 from trainers._files import is_file
+from trainers._interface import Abilities
 
 FILE_NAME = "sweep.db"
 FORMAT = 1
@@ -100,6 +101,11 @@ class Record:
             with self._writing():
                 _write_facts(self._database, facts)
             self.facts = self.facts | facts
+
+    @property
+    def abilities(self) -> Abilities:
+        """Of the sweep's trainer."""
+        return Abilities(**self.facts.get("abilities", {}))
 
     @property
     def trials(self) -> list[Trial]:

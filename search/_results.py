@@ -1,27 +1,24 @@
 """Writes what a sweep leaves in its folder, from the record."""
 
 import json
-import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from textwrap import indent
 
 from search._caveats import caveats
 from search._conclusion import Conclusion
-from search._folder import weights_path
-from search._forks import fatal_keys
-from search._handover import darknet_caveats, darknet_command
+from search._folder import trial_folder, weights_path
 from search._hardware import count_ranks
 from search._plan import Plan
 from search._policy.ranking import Projection, Ranking
 from search._record import Record
-from search._scaling import scaled_cfg, scaling_note
 from search._trial import Trial
 from search._verdict import cost_line, explain
 from trainers._files import read_bytes, write_atomically
+from trainers._interface import Choice, Handover
 
 RESULT = "result.json"
-_BEST_CFG, _BEST_WEIGHTS = "best.cfg", "best.weights"
 _FORMAT = 1
 # A long sweep rewrites its result less often, so that the share of the time that this takes stays level.
 _PROMPT_TRIALS, _DELAY_S_PER_TRIAL = 100, 0.002
@@ -30,6 +27,8 @@ _PROMPT_TRIALS, _DELAY_S_PER_TRIAL = 100, 0.002
 class Results:
     def __init__(self, plan: Plan, record: Record, folder: Path) -> None:
         self._plan, self._record, self.folder = plan, record, folder
+        self._abilities = abilities = plan.trainer.abilities
+        self._best = folder / abilities.recipe_file, folder / abilities.weights_file
         self._texts: dict[str, tuple[Trial, str]] = {}
         self._is_behind, self._next_write = False, 0.0
 
@@ -47,20 +46,22 @@ class Results:
             for trial in self._record.trials
         }
 
-    def caveats(self) -> list[str]:
-        return caveats(self.conclusion(), self._record.facts.get("cut_short"))
-
     def model(self) -> tuple[Path, Path] | None:
-        """The winner's cfg and weights."""
-        return (self.folder / _BEST_CFG, self.folder / _BEST_WEIGHTS) if self._record.facts.get("best") else None
+        """The winner's recipe and weights."""
+        return self._best if self._record.facts.get("best") else None
 
     def files(self) -> list[Path]:
         return [self.folder / RESULT, *(self.model() or ())]
 
     def keep_weights(self, trial_id: str, weights: bytes) -> None:
-        path = weights_path(self.folder, trial_id)
+        path = self._weights_of(trial_id)
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, weights)
+
+    def keep_files(self, trial_id: str, contents: Mapping[str, bytes]) -> None:
+        (folder := trial_folder(self.folder, trial_id)).mkdir(parents=True, exist_ok=True)
+        for name, content in contents.items():
+            write_atomically(folder / name, content)
 
     def reopen(self) -> None:
         """An earlier verdict no longer holds. Its files stay until there is a new one."""
@@ -73,39 +74,29 @@ class Results:
         """Names the winner of a sweep that ran to its end, and writes its files."""
         conclusion = self.conclusion()
         if best := conclusion.ranking.best:
-            write_atomically(self.folder / _BEST_WEIGHTS, read_bytes(weights_path(self.folder, best.id)))
-            write_atomically(self.folder / _BEST_CFG, self._cfg_of(best).encode())
+            recipe, weights = self._best
+            write_atomically(weights, read_bytes(self._weights_of(best.id)))
+            write_atomically(recipe, self._cfg_of(best).encode())
+            self._plan.trainer.furnish(self.folder)
         else:
-            for name in (_BEST_CFG, _BEST_WEIGHTS):
-                (self.folder / name).unlink(missing_ok=True)
+            for path in self._best:
+                path.unlink(missing_ok=True)
         self._record.set_facts(
             status="finished",
             best=best and best.id,
             reason=explain(conclusion),
-            caveats=self.caveats(),
+            caveats=caveats(conclusion, self._record.facts.get("cut_short")),
             verdict=conclusion.verdict and conclusion.verdict.figures(),
             cost=cost_line(conclusion),
         )
         self.write()
 
-    def handover(self) -> tuple[str, list[str]] | None:
-        """The command that trains the winner in Darknet, and where Darknet departs from what was measured."""
+    def handover(self) -> Handover | None:
         if not (best := self._record.facts.get("best")):
             return None
-        inputs, sweep, layout = self._plan.inputs, self._plan.sweep, self._record.trial(best).layout
-        project, fork, cfg = inputs.project, sweep.recipe.fork, str(self.folder / _BEST_CFG)
-        weights = os.path.normpath(inputs.weights_path) if inputs.weights_path else None
-        departures = []
-        if weights and project.weights and project.weights.other_classes:
-            departures.append(
-                f"The command leaves out {weights}, which Darknet would misread because of its class count. "
-                "Cut it with `yolosweep partial`, name the result after the cfg and add -clear."
-            )
-            weights = None
-        command = darknet_command(os.path.normpath(inputs.data_path), cfg, weights, layout.gpus, fork, sweep.devices)
-        departures += fatal_keys(inputs.cfg, fork)
-        gaps = project.dataset.darknet_gaps
-        return command, departures + darknet_caveats(project.recipe, layout, fork, gaps=gaps, weights=weights)
+        return self._plan.trainer.handover(
+            self._winner(self._record.trial(best)), self.folder, self._plan.sweep.devices
+        )
 
     def follow(self, *, changed: bool) -> None:
         """Call after each change, and often in between."""
@@ -118,12 +109,13 @@ class Results:
         self._is_behind = False
         self._next_write = time.monotonic() + _DELAY_S_PER_TRIAL * (len(trials) - _PROMPT_TRIALS)
         roles = {trial.role: trial.id for trial in trials}
-        command, departures = self.handover() or (None, [])
+        handover, program = self.handover(), self._abilities.program.lower()
         conclusion = self.conclusion()
         figures = conclusion.figures()
         document = {
             "format": _FORMAT,
             "name": plan.sweep.name,
+            "trainer": plan.sweep.trainer,
             "status": facts["status"],
             "baseline": roles.get("baseline"),
             "linear": roles.get("linear"),
@@ -132,8 +124,10 @@ class Results:
             **(figures if facts["status"] == "finished" else figures | {"verdict": None}),
             "caveats": caveats(conclusion, facts.get("cut_short")) if facts["status"] == "finished" else [],
             "warnings": plan.warnings,
-            "darknet_command": command,
-            "darknet_caveats": departures,
+            "darknet_command": None,
+            "darknet_caveats": [],
+            f"{program}_command": handover and handover.command,
+            f"{program}_caveats": handover.caveats if handover else [],
             "goal": plan.sweep.goal.model_dump(),
             "trial_images": plan.schedule.images,
             "recipe_images": plan.workload.images,
@@ -167,12 +161,22 @@ class Results:
             self._texts[trial.id] = trial, _members(vars(trial) | {"micro_batch": trial.layout.micro_batch})
         return self._texts[trial.id][1]
 
+    def _weights_of(self, trial_id: str) -> Path:
+        return weights_path(self.folder, trial_id, self._abilities.weights_suffix)
+
     def _cfg_of(self, trial: Trial) -> str:
-        inputs, fork = self._plan.inputs, self._plan.sweep.recipe.fork
-        origin = f"as in trial {trial.id} on {count_ranks(trial.gpus, trial.device)}"
-        note = scaling_note(trial.layout, trial.learning_rate, fork, origin)
-        recipe = inputs.project.recipe
-        return scaled_cfg(inputs.cfg, recipe, trial.layout, trial.learning_rate, fork, note, trial.warmup_factor)
+        return self._plan.trainer.recipe_of(self._winner(trial))
+
+    def _winner(self, trial: Trial) -> Choice:
+        return Choice(
+            layout=trial.layout,
+            learning_rate=trial.learning_rate,
+            warmup_factor=trial.warmup_factor,
+            origin=f"as in trial {trial.id} on {count_ranks(trial.gpus, trial.device)}",
+            device=trial.device,
+            cpus=self._plan.cpus_per_gpu,
+            seed=trial.seed,
+        )
 
 
 def _members(values: object, margin: str = "    ") -> str:

@@ -14,14 +14,15 @@ from pydantic import (
     model_validator,
 )
 
+from trainers._adapters import KINDS, USUAL
 from trainers._contract import Execution, Precision
+from trainers._darknet.forks import Fork
 from trainers._errors import InputError, suggestion
 from trainers._yaml import YamlFile, read_yaml
 
-Fork = Literal["alexeyab", "hank"]
 Objective = Literal["time", "gpu_hours", "energy", "cost", "map"]
 
-_TEXT_KEYS = ("name", "cfg", "data", "weights", "storage", "tracking_uri")
+_TEXT_KEYS = ("name", "cfg", "data", "weights", "darknet", "storage", "tracking_uri")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"MB": 10**6, "GB": 10**9, "TB": 10**12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
@@ -53,6 +54,12 @@ def _as_bytes(value: Any) -> int:
     if not (match := re.fullmatch(rf"([0-9]{{1,9}}(?:\.[0-9]+)?)\s*({'|'.join(_BYTES)})", str(value), re.IGNORECASE)):
         raise ValueError("must be 0, or a size with its unit, such as 500MiB or 16GiB")
     return int(float(match[1]) * {unit.lower(): size for unit, size in _BYTES.items()}[match[2].lower()])
+
+
+def _a_trainer(name: str) -> str:
+    if name not in KINDS:
+        raise ValueError(f"must be one of {', '.join(KINDS)}{suggestion(name, KINDS)}")
+    return name
 
 
 def _sorted_set(values: tuple[int, ...]) -> tuple[int, ...]:
@@ -157,7 +164,8 @@ class Sweep(_Keys):
     cfg: _Text
     data: _Text
     weights: _Text | None = None
-    trainer: Annotated[Literal["native"], _ANY_CASE] = "native"
+    trainer: Annotated[str, _ANY_CASE, AfterValidator(_a_trainer)] = USUAL
+    darknet: _Text | None = None
     recipe: RecipeUse = RecipeUse()
     search: Search = Search()
     goal: Goal = Goal()
@@ -183,10 +191,23 @@ def read_sweep(path: Path) -> tuple[Sweep, YamlFile]:
         raise file.error(["train"], "describes a dataset, and not a sweep", remedy)
     if data.get("name") is None:
         data["name"] = path.stem[:100]
+    kind = KINDS.get(str(data.get("trainer")).lower())
+    if kind and kind.takes_arguments and isinstance(recipe := data.get("recipe"), dict):
+        data["recipe"] = {"gpus": recipe.get("gpus")}  # The trainer reads the rest.
     try:
-        return Sweep.model_validate(data), file
+        sweep = Sweep.model_validate(data)
     except ValidationError as error:
         raise _explain(file, error.errors()[0]) from None
+    _check_trainers_keys(sweep, file)
+    return sweep, file
+
+
+def _check_trainers_keys(sweep: Sweep, file: YamlFile) -> None:
+    for key in sorted({key for kind in KINDS.values() for key in kind.keys} - set(KINDS[sweep.trainer].keys)):
+        if getattr(sweep, key) != Sweep.model_fields[key].default:
+            takers = " or ".join(name for name, kind in KINDS.items() if key in kind.keys)
+            cause = f"{key} has no effect with trainer: {sweep.trainer}"
+            raise file.error([key], cause, f"Remove it, or set trainer: {takers}")
 
 
 def _explain(file: YamlFile, problem: Any) -> InputError:

@@ -13,6 +13,7 @@ UNSETTLED = ("running", "interrupted", "failed")
 """A later run takes these up again. The others are results, and never change."""
 MEMORY_SHARE = 0.9
 """Of a card. The rest is for the CUDA context, and for what hours of training add."""
+_LATEST_FOR_RUNG = 1.4
 # Ranking asks every trial for its layout, and making one is slow.
 _layout = cache(Layout)
 
@@ -58,6 +59,8 @@ class Trial:
     """From its turn to its first update, when it last began."""
     fallbacks: list[str] = field(default_factory=list)
     """Each names something faster that could not be used, and why."""
+    arguments: dict[str, str] = field(default_factory=dict)
+    """The layout, the rate and the decay in an outside program's own terms."""
     sync_share_by_rank: list[float] | None = None
     """The share of the steady state that each rank spent in the all-reduce, waiting for the others included."""
     network_only_images_per_s: float | None = None
@@ -99,6 +102,12 @@ class Trial:
     def busy_s(self) -> float:
         """For how long it held its devices, but for attempts that were lost."""
         return (self.start_up_s or 0) + (self.train_s or 0) + sum(each["eval_s"] for each in self.evaluations)
+
+    def evaluation_for(self, rung: int) -> dict[str, float] | None:
+        """The first from there on, unless that came far later. Not every trainer can stop at any update."""
+        latest = max(rung + self.global_batch, _LATEST_FOR_RUNG * rung)
+        later = (each for each in self.evaluations if rung <= each["images_seen"] < latest)
+        return min(later, key=lambda each: each["images_seen"], default=None)
 
     def map50_at(self, images: int) -> float | None:
         """From the evaluation after the update that reached `images`."""

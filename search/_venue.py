@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from search._hardware import Demand, Hardware
+from search._hardware import Demand, Hardware, Node
 from search._inputs import Inputs
 from search._interrupts import raise_on_signals
 from search._machine import local_hardware
@@ -38,11 +39,16 @@ def find_venue(
 ) -> Venue:
     """A cluster is joined at once, until `stack` closes. `earlier` holds the facts of a sweep that is under way."""
     address = address or os.environ.get("RAY_ADDRESS") or "local"
+    abilities = inputs.trainer.abilities
+    takes_gpus = "cuda" in abilities.devices
     if address == "local":
         if wait_for_gpus or wait_for_cpus:
             flag = "--wait-for-gpus" if wait_for_gpus else "--wait-for-cpus"
             raise bad_input(flag, None, "is for a cluster", "Give --address, or leave it out")
         hardware = local_hardware(inputs.sweep.devices, inputs.file)
+        if hardware.device == "cuda" and not takes_gpus:
+            note = f"this {abilities.program} was built without GPU support, so trials run on the CPU"
+            hardware = Hardware((Node(hardware.nodes[0].cpus),), notes=(note,))
         return Venue(hardware, cluster.started(hardware), local=True)
     if inputs.sweep.devices is not None:
         cause = "devices chooses this machine's GPUs, and a cluster's are Ray's to choose"
@@ -52,6 +58,7 @@ def find_venue(
     from search._ray.nodes import await_hardware
 
     demand = _demand(inputs.sweep, earlier, wait_for_gpus, wait_for_cpus)
+    demand = demand if takes_gpus else replace(demand, device="cpu", model=None)
     return Venue(await_hardware(demand, inputs.sweep.recovery.wait_for_devices, say), stack, local=False)
 
 
@@ -62,7 +69,7 @@ def open_profiler(stack: ExitStack, venue: Venue, plan: Plan) -> "Profiler":
     raise_on_signals()
     from search._ray.profiling import Profiler  # Only now: starting Ray sets variables that imports read.
 
-    manifest = None if venue.local else Manifest.of(plan.inputs.project.dataset)
+    manifest = None if venue.local else Manifest.of(plan.trainer.dataset)
     return stack.enter_context(closing(Profiler(plan, manifest)))
 
 

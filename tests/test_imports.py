@@ -14,6 +14,7 @@ HOMES = {
     "mlflow": ("search/_mlflow/",),
     "search": ("search/",),
     "torch": ("trainers/", "search/_ray/rank.py"),
+    "ultralytics": ("trainers/_adapters/ultralytics/inside/",),
     "pynvml": ("trainers/_meters/",),
 }
 

@@ -41,8 +41,27 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """The recipe as it is run today."""
+
+    layout: Layout
+    learning_rate: float
+    exponent: float = 1
+    """The rule lets the rate grow as this power of the batch: 1 for SGD, and 0.5 for Adam and its kin."""
+
+    def scaled_rate(self, global_batch: int, lr_factor: float) -> float:
+        """The rule's rate, times `lr_factor`."""
+        return tidy(self.learning_rate * (global_batch / self.layout.global_batch) ** self.exponent * lr_factor)
+
+
+def tidy(value: float) -> float:
+    """Without the last digits, which only floating point put there."""
+    return float(f"{value:.12g}")
+
+
+@dataclass(frozen=True)
 class Project:
-    """The user's files, read and checked. All trials of a sweep share one."""
+    """A cfg, its dataset and its weights, read and checked."""
 
     architecture: Architecture
     recipe: Recipe
@@ -56,9 +75,9 @@ class TrialSpec:
     learning_rate: float
     """The rate applied to the per-image mean loss."""
     schedule: Schedule
-    """Already snapped to the layout's global batch."""
+    """Already as the trainer has `snapped` it."""
     evaluate_at: tuple[int, ...] = ()
-    """Image counts. The first update that reaches one is followed by an evaluation, as is the last update."""
+    """Image counts. Each is evaluated as soon after as the trainer can, and so is the last update."""
     seed: int = 0
     precision: Precision = "auto"
     execution: Execution = "eager"
@@ -116,6 +135,15 @@ class Started:
     """Of the training images, those that need no decoding."""
     card_cache_mib: float | None = None
     """What images take on a card, beside the layout's own memory."""
+    arguments: dict[str, str] = field(default_factory=dict)
+    """The layout, the rate and the decay in an outside program's own terms."""
+
+
+@dataclass(frozen=True)
+class Files:
+    """What an outside program was given or has printed, by file name, for the trial's folder."""
+
+    contents: dict[str, bytes] = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +212,7 @@ class Evaluated:
 @dataclass(frozen=True)
 class Finished:
     weights: bytes = field(repr=False)
-    """A `.weights` file. Empty on every rank but the first."""
+    """A file in the trainer's format. Empty on every rank but the first."""
     network_only_images_per_s: float | None = None
     test: Score | None = None
 
@@ -207,4 +235,4 @@ class Profiled:
     """Something else was using a card, or the last of a machine's cores."""
 
 
-Report = Started | Progress | Alive | Checkpoint | Evaluated | Finished | Diverged | Profiled
+Report = Started | Files | Progress | Alive | Checkpoint | Evaluated | Finished | Diverged | Profiled

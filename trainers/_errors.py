@@ -21,6 +21,10 @@ def bad_input(path: Path | str, line: int | None, cause: str, remedy: str) -> In
     return InputError(located(path, line, f"{cause}. {remedy}."))
 
 
+def changed(key: str, was: object, value: object) -> str:
+    return f"{key} is {'not set' if value is None else value}, and was {'not set' if was is None else was}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A parenthesis that names the known word nearest to `word`, or nothing."""
     close = get_close_matches(word, list(known), n=1)

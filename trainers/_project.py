@@ -14,14 +14,17 @@ from trainers._data.reading import read_dataset
 from trainers._errors import InputError, located
 
 
-def read_project(cfg: Cfg, data: Path, weights: Path | None) -> Project:
-    """Doubts are left in the dataset's warnings and, with those about the weights, in `cfg.warnings`."""
+def read_project(cfg: Cfg, data: Path, weights: Path | None, *, by_darknet: bool = False) -> Project:
+    """Doubts are left in the dataset's warnings and, with those about the weights, in `cfg.warnings`.
+
+    `by_darknet` says that Darknet itself will train it, with the keys that our own loop passes over.
+    """
     try:
         architecture = read_architecture(cfg)
     except HeadMismatch as error:
         raise _class_mismatch(cfg, len(read_dataset(data).classes)) or error from None
     recipe = read_recipe(cfg)
-    audit_keys(cfg)
+    audit_keys(cfg, unknown_only=by_darknet)
     _check_random_sizes(cfg, architecture, recipe)
     dataset = read_dataset(data)
     check_classes(cfg, architecture, dataset)

@@ -13,7 +13,6 @@ from search._plan import Plan
 from search._planning import make_plan
 from search._terminal import say, warn
 from search._units import counted
-from trainers._darknet.layers import Convolution
 from trainers._data.dataset import Dataset
 
 _MOST_CLASSES_SHOWN = 20
@@ -27,7 +26,7 @@ def main(sweep_file: Path, as_json: bool) -> None:
         return
     for warning in plan.warnings:
         warn(warning)
-    for line in (*_understood(plan), "", *_boxes_by_class(inputs.project.dataset), ""):
+    for line in (*_understood(plan), "", *_boxes_by_class(inputs.trainer.dataset), ""):
         say(line)
     count = len(plan.warnings)
     doubts = f", with {counted(count, 'warning')}" if count else ""
@@ -38,11 +37,11 @@ def _ample_hardware(inputs: Inputs) -> Hardware:
     """Just enough for all that the file asks, so that a plan's remarks are about the file alone."""
     sweep = inputs.sweep
     gpus = max((sweep.recipe.gpus, *(sweep.search.gpus or ())))
-    return Hardware((Node(gpus * (sweep.cpus_per_gpu or 1), gpus),))
+    return Hardware((Node(gpus * (sweep.cpus_per_gpu or 1), gpus * ("cuda" in inputs.trainer.abilities.devices)),))
 
 
 def _document(plan: Plan) -> dict[str, Any]:
-    dataset, layout = plan.inputs.project.dataset, plan.baseline.layout
+    dataset, layout = plan.trainer.dataset, plan.baseline.layout
     splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     return {
         "baseline": {
@@ -50,7 +49,7 @@ def _document(plan: Plan) -> dict[str, Any]:
             "global_batch": layout.global_batch,
             "subdivisions": layout.subdivisions,
             "learning_rate": plan.baseline.learning_rate,
-            "images": plan.inputs.project.recipe.schedule.images,
+            "images": plan.workload.images,
         },
         "dataset": {
             "classes": list(dataset.classes),
@@ -61,18 +60,14 @@ def _document(plan: Plan) -> dict[str, Any]:
 
 
 def _understood(plan: Plan) -> Iterator[str]:
-    project, layout = plan.inputs.project, plan.baseline.layout
-    architecture, weights = project.architecture, project.weights
-    channels, height, width = architecture.input
-    convolutions = sum(isinstance(layer, Convolution) for layer in architecture.layers)
+    layout = plan.baseline.layout
     trials = counted(plan.sweep.budget.trials, "trial")
     yield f"Sweep     {plan.sweep.name}: up to {trials} of {plan.schedule.images:,} images"
     yield (
-        f"Baseline  {count_ranks(layout.gpus, 'cuda')}, global batch {layout.global_batch}, subdivisions "
-        f"{layout.subdivisions}, rate {plan.baseline.learning_rate:g}, {project.recipe.schedule.images:,} images"
+        f"Baseline  {count_ranks(layout.gpus, plan.hardware.device)}, global batch {layout.global_batch}, subdivisions "
+        f"{layout.subdivisions}, rate {plan.baseline.learning_rate:g}, {plan.workload.images:,} images"
     )
-    yield f"Network   {len(architecture.layers)} layers, input {width}×{height}×{channels}"
-    yield "Weights   " + (f"for {len(weights.layers)} of {convolutions} convolutions" if weights else "random")
+    yield from (f"{heading:9} {text}" for heading, text in plan.trainer.description)
 
 
 def _boxes_by_class(dataset: Dataset) -> Iterator[str]:

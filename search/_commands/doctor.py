@@ -7,6 +7,7 @@ from pathlib import Path
 from search._checkup import Checkup, examine
 from search._errors import SweepError
 from search._interrupts import raise_on_signals
+from search._programs import outside_programs
 from search._sweep_file import read_sweep
 from search._terminal import say
 from trainers._meters.inventory import Card, Tenant
@@ -16,6 +17,7 @@ def main(sweep_file: Path | None, as_json: bool) -> None:
     raise_on_signals()
     sweep, file = read_sweep(sweep_file) if sweep_file else (None, None)
     checkup = examine(sweep.devices if sweep else None, file)
+    checkup.checks += outside_programs(sweep.trainer if sweep else None, file)
     cards = checkup.inventory.cards
     if as_json:
         document = {

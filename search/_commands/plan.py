@@ -38,6 +38,9 @@ def main(
         raise bad_input("--bandwidth" if bandwidth else "--emulate", None, "is for --gpus", "Add --gpus N")
     raise_on_signals()
     inputs = read_inputs(sweep_file)
+    if gpus and not inputs.trainer.gradient_bytes:
+        cause = f"how {inputs.trainer.abilities.program} would scale cannot be predicted"
+        raise bad_input("--gpus", None, cause, "Leave it out, or plan with trainer: native")
     note = partial(print, file=sys.stderr, flush=True)
     with ExitStack() as stack:
         venue = find_venue(stack, inputs, None, address, wait_for_gpus, wait_for_cpus, note)

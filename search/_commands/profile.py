@@ -1,6 +1,7 @@
 """`yolosweep profile`."""
 
 import json
+import math
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -56,10 +57,9 @@ def main(
 
 
 def _specs(plan: Plan) -> list[TrialSpec]:
-    """Unless the file says otherwise, by the fastest way that needs one compilation per layout."""
-    fixed_size = not plan.inputs.project.recipe.augmentation.random
+    """Unless the file says otherwise, by the way that a long training would take."""
     if plan.sweep.execution == "auto" and plan.hardware.device == "cuda":
-        plan = replace(plan, execution="compiled" if fixed_size else "graphed")
+        plan = replace(plan, execution=plan.trainer.execution(plan.layouts, 1, math.inf))
     return [plan.spec_for(layout, 0.0, plan.sweep.seed) for layout in sorted(plan.layouts)]
 
 
@@ -79,7 +79,7 @@ def _row(layout: Layout, outcome: Timing | Lost) -> dict[str, Any]:
         "fallbacks": list(started.fallbacks),
         "images_per_s": median(profiled.images_per_s),
         "images_per_s_range": [min(profiled.images_per_s), max(profiled.images_per_s)],
-        "network_only_images_per_s": median(profiled.network_only_images_per_s),
+        "network_only_images_per_s": median(alone) if (alone := profiled.network_only_images_per_s) else None,
         "peak_memory_mib": profiled.peak_memory_mib,
         "busy_neighbour": profiled.busy_neighbour,
         **{key: getattr(started, key) for key in _CONDITIONS},
@@ -96,7 +96,7 @@ def _table(plan: Plan, rows: list[dict[str, Any]]) -> str:
         speed, ceiling, memory = (row[key] for key in _MEASURES)
         layout = [str(row[key]) for key in ("gpus", "global_batch", "subdivisions", "micro_batch")]
         way = row["execution"] or outcome_of(row["status"])
-        share = f"{speed / ceiling:.0%}" if speed else "-"
+        share = f"{speed / ceiling:.0%}" if speed and ceiling else "-"
         lines.append([*layout, rounded(speed), rounded(ceiling), share, rounded(memory), way])
     notes = []
     if timed := [row for row in rows if row["execution"]]:
@@ -105,7 +105,7 @@ def _table(plan: Plan, rows: list[dict[str, Any]]) -> str:
             notes.append(f"Something else was busy on the machine during {counted(shared, 'profile')}: time it again.")
         if cache := max(row["card_cache_mib"] or 0 for row in timed):
             notes.append(f"Images took up to {rounded(cache)} MiB more on each card, which a layout may have back.")
-        if on_gpus and any(row["execution"] != "compiled" for row in timed):
+        if on_gpus and any(row["execution"] != "compiled" and row["network_only_images_per_s"] for row in timed):
             notes.append("The network alone ran by the same execution. With execution: compiled, both may be faster.")
         if on_gpus and plan.execution != timed[0]["execution"] and not timed[0]["fallbacks"]:
             notes.append(f"The sweep's trials will use execution: {plan.execution}, unless the file sets that key.")

@@ -31,7 +31,7 @@ def main(
     with ExitStack() as stack:
         venue = find_venue(stack, inputs, origin.facts, address, wait_for_gpus, wait_for_cpus, terminal.say)
         plan = make_plan(inputs, venue.hardware, origin.facts)
-        manifest = Manifest.of(inputs.project.dataset)
+        manifest = Manifest.of(inputs.trainer.dataset)
         described = describe(plan, manifest) | {"sweep_file": whereabouts(sweep_file, origin.folder)}
         if origin.facts:
             refuse_changes(inputs, origin.facts, described)

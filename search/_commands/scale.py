@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from search._forks import FORK_NAMES, fatal_keys, repairs
-from search._handover import darknet_caveats, darknet_command
 from search._hardware import count_ranks
 from search._output import write_output
-from search._scaling import Baseline, Setting, scaled_cfg, scaled_for, scaling_note, settings
-from search._sweep_file import Fork
 from search._terminal import say, warn
 from trainers._contract import Layout
 from trainers._darknet.architecture import HeadMismatch, read_architecture
 from trainers._darknet.audit import warn_of_keys
 from trainers._darknet.cfg import Cfg, NotANumber, read_cfg
+from trainers._darknet.forks import FORK_NAMES, Fork, fatal_keys, repairs
+from trainers._darknet.handover import darknet_caveats, darknet_command
 from trainers._darknet.recipe import Recipe, read_recipe
+from trainers._darknet.scaling import Setting, baseline_of, scaled_cfg, scaled_for, scaling_note, settings
 from trainers._errors import InputError, bad_input, located
 
 _MOST_GPUS = 1024
@@ -29,7 +28,7 @@ def main(cfg: Path, gpus: int, from_gpus: int, fork: Fork, out: Path) -> None:
         raise bad_input(cfg, None, "has no [yolo] layer", "Give the cfg of a YOLOv3 or later detector")
     recipe = read_recipe(parsed)
     audited = _audit(parsed)
-    baseline = Baseline.of(recipe, from_gpus, fork)
+    baseline = baseline_of(recipe, from_gpus, fork)
     layout = Layout(gpus, recipe.batch * gpus, recipe.subdivisions)
     rate = baseline.scaled_rate(layout.global_batch, 1)
     note = scaling_note(layout, rate, fork, "by the linear rule alone")

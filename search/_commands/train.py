@@ -39,7 +39,7 @@ def main(
         alone, earlier = narrowed(inputs, winner, origin.facts)
         venue = find_venue(stack, alone, earlier, address, wait_for_gpus, wait_for_cpus, terminal.say)
         plan = plan_training(inputs, winner, venue.hardware, origin.facts, snapshot_every)
-        manifest = Manifest.of(inputs.project.dataset)
+        manifest = Manifest.of(inputs.trainer.dataset)
         described = describe_training(plan, manifest)
         refuse_other_input(winner, inputs, described)
         check_disk(plan, origin)

@@ -143,7 +143,7 @@ def full_memory(case: Case) -> Symptom | None:
     evidence = f"had {used:,.0f} of a card's {whole:,.0f} MiB in use ({used / whole:.0%})"
     if ours and ours < used / 2:
         remedy = "See with nvidia-smi what else is on the card, or choose others with devices."
-        return _symptom(used / whole, f"{evidence}, of which PyTorch held only {ours:,.0f}.", remedy)
+        return _symptom(used / whole, f"{evidence}, of which the trainer held only {ours:,.0f}.", remedy)
     remedy = "A crowded batch or another process could end a long run. Double subdivisions to be safe."
     return _symptom(used / whole, f"{evidence}.", remedy)
 

@@ -45,7 +45,8 @@ def trial_name(trial: Trial) -> str:
 
 
 def trial_params(trial: Trial) -> dict[str, str]:
-    return {key: str(getattr(trial, key)) for key in _PARAMS} | {"micro_batch": str(trial.layout.micro_batch)}
+    params = {key: str(getattr(trial, key)) for key in _PARAMS} | {"micro_batch": str(trial.layout.micro_batch)}
+    return params | {f"arguments.{key}": value for key, value in trial.arguments.items()}
 
 
 def trial_tags(facts: Mapping[str, Any], trial: Trial) -> dict[str, str]:

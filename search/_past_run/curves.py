@@ -8,7 +8,7 @@ from itertools import pairwise
 from search._past_run.layouts import Stretch, stretches_of
 from trainers._darknet.log import Log, Round
 from trainers._errors import located
-from trainers._meters.speed import Totals
+from trainers._meters.totals import Totals
 
 _MOST_POINTS = 1000
 # As in a trial, the first updates pay for kernel selection and empty queues.

@@ -10,7 +10,7 @@ from search._trial import Trial
 from trainers._contract import Layout
 
 EVALUATIONS = 4
-"""The most in one trial."""
+"""The most in one trial, unless the trainer has a period of its own."""
 USUAL_SEARCH_TRIALS = 6
 """As many as mostly settle the question."""
 _FEWEST_SEARCH_TRIALS = 2
@@ -22,8 +22,8 @@ CLOSING_S = 20
 class Pace:
     """Trials correct what the profiles predicted."""
 
-    def __init__(self, models: Models, trials: Sequence[Trial] = ()) -> None:
-        self._models = models
+    def __init__(self, models: Models, trials: Sequence[Trial] = (), evaluation_period: int | None = None) -> None:
+        self._models, self._period = models, evaluation_period
         self._speeds = {trial.layout: trial.images_per_s for trial in trials if trial.is_timed}
         profiles = list(models.measured.values())
         timed = [each["eval_s"] for trial in trials for each in trial.evaluations]
@@ -38,7 +38,8 @@ class Pace:
     def trial_s(self, layout: Layout, images: int, *, rerun: bool = False) -> float:
         """With a tenth to spare. It is the fixed costs alone where no speed is known."""
         speed = self._speeds.get(layout) or self._models.images_per_s(layout) or math.inf
-        return _SPARE * ((self._cold_s if rerun else self._warm_s) + images / speed + EVALUATIONS * self.eval_s)
+        evaluations = images / self._period if self._period else EVALUATIONS
+        return _SPARE * ((self._cold_s if rerun else self._warm_s) + images / speed + evaluations * self.eval_s)
 
 
 @dataclass(frozen=True)

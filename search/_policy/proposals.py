@@ -60,7 +60,7 @@ def propose(
 def _starts(space: Space, batch: int) -> list[float]:
     """The square-root, linear and unscaled rules."""
     times = batch / space.recipe_batch
-    return [times**-0.5, 1, 1 / times]
+    return [times ** (power - space.exponent) for power in (0.5, 1, 0)]
 
 
 def _window(space: Space, batch: Sequence[Trial], warmup: float, gap: float) -> tuple[float, float]:

@@ -26,16 +26,21 @@ def reason_to_prune(trial: Trial, trials: Sequence[Trial], rung: int, max_map_dr
     batches and long warm-ups start slowly. A trial close behind the better half, or behind the baseline, is not
     hopeless.
     """
-    mine = trial.map50_at(rung)
+
+    def map50_of(other: Trial) -> float | None:
+        return each["map50"] if (each := other.evaluation_for(rung)) else None
+
+    mine = map50_of(trial)
     if trial.role != "search" or mine is None:
         return None
     kind = trial.global_batch, trial.warmup_factor
-    peers = (other.map50_at(rung) for other in trials if (other.global_batch, other.warmup_factor) == kind)
+    peers = (map50_of(other) for other in trials if (other.global_batch, other.warmup_factor) == kind)
     scores = sorted((score for score in peers if score is not None), reverse=True)
     cutoff = scores[math.ceil(len(scores) / _REDUCTION) - 1]
-    baseline = next((other.map50_at(rung) for other in trials if other.role == "baseline"), None)
+    baseline = next((map50_of(other) for other in trials if other.role == "baseline"), None)
     # A baseline that is learning nothing is no standard to be near.
     bar = min(cutoff, baseline) if baseline is not None and baseline >= LEAST_MAP50 else cutoff
     if bar < LEAST_MAP50 or mine >= bar - max(max_map_drop, _TOLERATED_LAG * bar):
         return None
-    return f"mAP@0.5 was {mine:.3f} at {rung:,} images, where the better half of its batch had {cutoff:.3f} or more"
+    others = f"the better half of its batch had {cutoff:.3f} or more"
+    return f"mAP@0.5 was {mine:.3f} at the rung of {rung:,} images, where {others}"

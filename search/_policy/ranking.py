@@ -22,12 +22,6 @@ class Workload:
     images: int
     evaluations: int
 
-    @classmethod
-    def of(cls, images: int, warmup: int, batch: int, train_images: int) -> "Workload":
-        """Evaluated as often as by Darknet's -map: every 4 epochs or 100 iterations, after warm-up."""
-        period = max(100 * batch, 4 * train_images)
-        return cls(images, 1 + max(0, math.ceil((images - max(warmup, period)) / period)))
-
 
 @dataclass(frozen=True)
 class Projection:

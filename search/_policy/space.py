@@ -32,6 +32,8 @@ class Space:
     """The baseline's global batch."""
     longest_warmup: float = 1
     """The largest `warmup_factor`."""
+    exponent: float = 1
+    """Of the rule that `lr_factor` counts from."""
 
     def warmup_factors(self, batch: int) -> list[float]:
         """A larger batch first warms up for as many updates as the recipe does, and else for as many images."""
@@ -49,9 +51,9 @@ def longest_warmup(schedules: Sequence[Schedule]) -> float:
     return min(_LONGEST_WARMUP_SHARE * each.images / each.warmup if each.warmup else 1 for each in schedules)
 
 
-def covering_the_rules(stated: Range, recipe_batch: int, batches: Sequence[int]) -> Range:
+def covering_the_rules(stated: Range, recipe_batch: int, batches: Sequence[int], exponent: float = 1) -> Range:
     """An end that the sweep file leaves out reaches to the unscaled rate of every batch."""
-    unscaled, given = [recipe_batch / batch for batch in batches], stated.model_fields_set
+    unscaled, given = [(recipe_batch / batch) ** exponent for batch in batches], stated.model_fields_set
     low = stated.low if "low" in given else min(stated.low, *unscaled)
     return Range(low=low, high=stated.high if "high" in given else max(stated.high, *unscaled))
 

@@ -11,7 +11,7 @@ from trainers._contract import Layout
 
 
 def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
-    models, pace, programme = plan.models, Pace(plan.models), plan.programme()
+    models, pace, programme = plan.models, plan.pace(), plan.programme()
     images, ladder, on_gpus = plan.schedule.images, plan.ladder(), plan.hardware.device == "cuda"
     controls = {candidate.layout: role for role, candidate in plan.controls}
 

@@ -9,7 +9,6 @@ from search._hardware import Hardware, Node
 from search._plan import Plan
 from search._planning import make_plan
 from search._policy.models import Extended
-from search._policy.pacing import Pace
 from search._policy.ranking import rank, shortfall
 from search._policy.space import Candidate
 from search._preview.forecast import row_of
@@ -30,9 +29,8 @@ def imagined(plan: Plan, gpus: int, bytes_per_s: float) -> Plan:
     larger = make_plan(
         replace(plan.inputs, sweep=sweep.model_copy(update=keys)), Hardware((Node(gpus * cpus, gpus * on_gpus),))
     )
-    return replace(
-        larger, models=Extended(plan.models.profiles, plan.inputs.project.architecture.gradient_bytes, bytes_per_s)
-    )
+    assert plan.trainer.gradient_bytes
+    return replace(larger, models=Extended(plan.models.profiles, plan.trainer.gradient_bytes, bytes_per_s))
 
 
 def on_one(layout: Layout) -> Layout:
@@ -69,7 +67,7 @@ def what_if(plan: Plan, bytes_per_s: float, trials: list[Trial] | None) -> dict[
 def emulate(plan: Plan, profiler: "Profiler", say: Callable[[str], None]) -> list[Trial]:
     """The imagined machine's search, one trial after another on one device. Nothing is recorded or rerun."""
     trials: list[Trial] = []
-    evaluations = [{"eval_s": Pace(plan.models).eval_s}]  # As in the other predictions.
+    evaluations = [{"eval_s": plan.pace().eval_s}]  # As in the other predictions.
 
     def train(role: Role, candidate: Candidate) -> None:
         trial = plan.trial(f"e{len(trials):03}", role, candidate)

@@ -16,23 +16,24 @@ from search._plan import Plan
 from search._ray.courier import Courier
 from search._ray.rank import Rank
 from search._trial import Lost
-from trainers._contract import Alive, Device, Project, Report, Scope, TrialSpec
+from trainers._contract import Alive, Device, Report, Scope, TrialSpec
 from trainers._data.staging import Manifest
 from trainers._errors import InputError, OutOfMemory
+from trainers._interface import Trainer
 
 LEAST_START_UP_S = 30
 """New processes get this long for each step of their start, however short the stall timeout is."""
 _STOP_TIMEOUT_S = 10
 _DAY_S = 86_400
 # What a rank raises when a peer, the network or its card has failed it.
-_MISHAP = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|Connection|timed out|CUDA error", re.IGNORECASE)
+_MISHAP = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|Connection|timed out|CUDA error|was killed", re.I)
 
 
 @dataclass(frozen=True, repr=False)
 class Site:
     """What all trials of a sweep share."""
 
-    project: Project
+    trainer: Trainer
     manifest: Manifest | None
     """None where every rank is on the driver's machine."""
     courier: Courier
@@ -43,7 +44,7 @@ class Site:
     def of(cls, plan: Plan, manifest: Manifest | None, rank_class: type = Rank) -> "Site":
         """Call on the driver."""
         courier = Courier(ray.get_runtime_context().get_node_id())
-        return cls(plan.inputs.project, manifest, courier, plan.sweep.recovery.stall_timeout, rank_class)
+        return cls(plan.trainer, manifest, courier, plan.sweep.recovery.stall_timeout, rank_class)
 
 
 class Stalled(Exception):
@@ -62,7 +63,7 @@ class Crew:
 
         def begin() -> list[Any]:
             content = self._site.courier.send_for([checkpoint]) if checkpoint else []
-            return [rank.begin.remote(spec, content) for rank in self._ranks]
+            return [rank.begin.remote(spec, content) for rank in self._working]
 
         yield from self._begin(group, begin)
         patience_s = self._start_up_s
@@ -71,7 +72,7 @@ class Crew:
             patience_s = self._site.stall_timeout_s
 
     def profile(self, group: PlacementGroup, spec: TrialSpec, scope: Scope) -> Iterator[Report]:
-        yield from self._begin(group, lambda: [rank.begin_profile.remote(spec, scope) for rank in self._ranks])
+        yield from self._begin(group, lambda: [rank.begin_profile.remote(spec, scope) for rank in self._working])
         yield from self._advance(self._start_up_s)
 
     def stop(self) -> None:
@@ -85,6 +86,11 @@ class Crew:
         self._ranks = []
 
     @property
+    def _working(self) -> list[Any]:
+        """The others only hold their devices for an outside program."""
+        return self._ranks[:1] if self._site.trainer.abilities.outside else self._ranks
+
+    @property
     def _start_up_s(self) -> float:
         return max(self._site.stall_timeout_s, LEAST_START_UP_S)
 
@@ -95,7 +101,7 @@ class Crew:
 
     def _advance(self, patience_s: float) -> Iterator[Report]:
         """Up to the next evaluation. A step of the start-up says how much longer than others it may take."""
-        streams = [rank.advance.remote() for rank in self._ranks]
+        streams = [rank.advance.remote() for rank in self._working]
         while reports := _next_of(streams, patience_s):
             yield (report := reports[0])
             quiet_s = report.quiet_s if isinstance(report, Alive) else None
@@ -105,13 +111,13 @@ class Crew:
         yield Alive()  # The wait for devices is over.
         site, bundle = self._site, self._bundle
         actor: Any = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))(site.rank_class)
-        project = ray.put(site.project)
+        trainer = ray.put(site.trainer)
         self._ranks = ranks = [
-            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(project)
+            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(trainer)
             for index in range(self._size)
         ]
         seats = _get_all([rank.seat.remote() for rank in ranks], patience_s)
-        away = [rank for rank, seat in zip(ranks, seats, strict=True) if seat.node != site.courier.node]
+        away = [rank for rank, seat in zip(self._working, seats, strict=False) if seat.node != site.courier.node]
         if site.manifest and away:
             manifest = ray.put(site.manifest)
             streams = [rank.stage.remote(manifest, site.courier) for rank in away]
@@ -121,6 +127,8 @@ class Crew:
         yield Alive()
         address = _get_all([rank.prepare.remote(seats, index) for index, rank in enumerate(ranks)], patience_s)[0]
         yield Alive()
+        if site.trainer.abilities.outside:
+            return
         # Ranks wait in a collective while one compiles or decodes, so its own timeout is only the last resort.
         timeout_s = 2 * patience_s + _DAY_S
         joins = [rank.join.remote(address, index, len(ranks), timeout_s) for index, rank in enumerate(ranks)]

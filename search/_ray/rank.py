@@ -10,12 +10,13 @@ import psutil
 import ray
 
 from search._ray.courier import Courier
-from trainers._contract import Alive, Evaluated, Project, Report, Scope, TrialSpec
+from trainers._contract import Alive, Evaluated, Report, Scope, TrialSpec
 from trainers._data.staging import Manifest, bring
 from trainers._files import cache_folder
+from trainers._interface import Post, Trainer
 
 if TYPE_CHECKING:
-    from trainers._loop.ranks import Address, Group
+    from trainers._loop.ranks import Address
 
 
 class Seat(NamedTuple):
@@ -27,9 +28,8 @@ class Seat(NamedTuple):
 class Rank:
     """PyTorch is imported inside the methods, so that only the ranks' own processes load it."""
 
-    def __init__(self, project: Project) -> None:
-        self._project = project
-        self._group: Group | None = None
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
         self._reports: Generator[Report, None, None] | None = None
 
     def seat(self) -> Seat:
@@ -38,13 +38,12 @@ class Rank:
 
     def stage(self, manifest: Manifest, courier: Courier) -> Iterator[Alive]:
         """Sees to it that this node has the very images that the driver has."""
-        verified = _scratch(f"{ray.get_runtime_context().get_job_id()}-{ray.get_runtime_context().get_node_id()}")
-        steps = bring(self._project.dataset, manifest, cache_folder("datasets"), verified, courier.fetch)
+        steps = bring(self._trainer.dataset, manifest, cache_folder("datasets"), _of_node("verified"), courier.fetch)
         while True:
             try:
                 next(steps)
             except StopIteration as done:
-                self._project = replace(self._project, dataset=done.value)
+                self._trainer = replace(self._trainer, dataset=done.value)
                 return
             yield Alive()
 
@@ -55,6 +54,9 @@ class Rank:
         cards = sorted(seat.card for seat in seats if seat.node == node and seat.card)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
         self._device = f"cuda:{cards.index(card)}" if card else "cpu"
+        self._post = Post(tuple(cards), _of_node("trials"))
+        if self._trainer.abilities.outside:
+            return None
         from trainers._loop.ranks import Listener
 
         if all(seat.node == node for seat in seats):
@@ -74,22 +76,17 @@ class Rank:
 
         from trainers._loop.ranks import Group
 
-        self._group = Group.join(address, rank, size, torch.device(self._device), timeout_s=timeout_s)
+        group = Group.join(address, rank, size, torch.device(self._device), timeout_s=timeout_s)
+        self._post = replace(self._post, group=group)
 
     def begin(self, spec: TrialSpec, checkpoint: Sequence[bytes]) -> None:
         """`checkpoint` holds one, or none."""
-        from trainers._loop.trial import train
-
-        assert self._group
         self.stop()
-        self._reports = train(self._project, spec, self._group, *checkpoint)
+        self._reports = self._trainer.train(spec, self._post, *checkpoint)
 
     def begin_profile(self, spec: TrialSpec, scope: Scope) -> None:
-        from trainers._loop.profile import profile
-
-        assert self._group
         self.stop()
-        self._reports = profile(self._project, spec, self._group, scope)
+        self._reports = self._trainer.profile(spec, self._post, scope)
 
     def advance(self) -> Iterator[Report]:
         """Streams reports up to the next evaluation. Only there does training wait for the driver."""
@@ -103,6 +100,11 @@ class Rank:
         if self._reports:
             self._reports.close()
         self._reports = None
+
+
+def _of_node(name: str) -> Path:
+    context = ray.get_runtime_context()
+    return _scratch(f"{name}-{context.get_job_id()}-{context.get_node_id()[:16]}")
 
 
 def _scratch(name: str) -> Path:

@@ -142,13 +142,14 @@ def rate_and_batch(view: View) -> Chart:
         return Chart(key, title, "No trial has started.")
     batches = sorted({trial.global_batch for trial in view.trials})
     first = view.trials[0]
-    per_image = first.learning_rate / first.lr_factor / first.global_batch
+    rule, exponent = view.rule
+    at_one = first.learning_rate / first.lr_factor / first.global_batch**exponent
     chart = figure(
         axis_at("Global batch", batches, type="log"),
         axis("Learning rate", type="log", dtick="D2", tickformat=".2~g"),
     )
     ends = [batches[0] / 1.25, batches[-1] * 1.25]
-    chart.add_trace(guide("linear rule", ends, [per_image * batch for batch in ends]))
+    chart.add_trace(guide(rule, ends, [at_one * batch**exponent for batch in ends]))
     points: Points = [(trial, trial.global_batch, trial.learning_rate) for trial in view.trials]
     groups: dict[str, Points] = defaultdict(list)
     for point in points:
@@ -170,7 +171,7 @@ def rate_and_batch(view: View) -> Chart:
     chart.add_traces(featured_dots(view, [point for point in points if point[0].status == "finished"]))
     notes = []
     if view.best:
-        notes.append(f"{view.best.id} ran at {view.best.lr_factor:.2g}× the linear rule's rate.")
+        notes.append(f"{view.best.id} ran at {view.best.lr_factor:.2g}× the {rule}'s rate.")
     if diverged := groups["diverged"]:
         notes.append(f"{len(diverged):,} diverged, the lowest at {min(t.lr_factor for t, _, _ in diverged):.2g}×.")
     else:

@@ -63,7 +63,9 @@ def as_html(view: View, table: bytes) -> bytes:
         tables=tables(view),
         charts=charts,
         figures={chart.key: chart.figure.to_plotly_json() for chart in charts if chart.figure},
-        samples=read_samples(view.folder, len(view.facts["classes"])) if view.finished and view.best else [],
+        samples=read_samples(view.folder, len(view.facts["classes"]), view.record.abilities.weights_file)
+        if view.finished and view.best
+        else [],
         least_score=LEAST_SCORE,
         colours=SERIES,
         columns=every_column,

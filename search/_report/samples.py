@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from trainers._contract import Project
-from trainers._darknet.weights import read_weights
 from trainers._data.images import read_image
 from trainers._errors import bad_input
 from trainers._files import is_file, read_bytes, read_text, write_atomically
+from trainers._interface import Trainer
 
 LEAST_SCORE = 0.25
 _FILE_NAME = "samples.json"
@@ -41,19 +40,14 @@ class Sample(NamedTuple):
     detections: list[Box]
 
 
-def write_samples(folder: Path, project: Project, weights_path: Path) -> Path:
+def write_samples(folder: Path, trainer: Trainer, weights_path: Path) -> Path:
     """Runs on the CPU. The pictures are spread evenly over the labelled validation images, not chosen by result."""
-    from trainers._evaluation.detection import detect  # Reading samples should not wait for PyTorch.
-    from trainers._network.network import Network
-
-    split = project.dataset.val
+    split = trainer.dataset.val
     labelled = np.flatnonzero(np.diff(split.starts))
     chosen = labelled[np.linspace(0, len(labelled) - 1, min(_PICTURES, len(labelled))).round().astype(int)].tolist()
-    network = Network(project.architecture)
-    network.load(read_weights(weights_path, project.architecture, whole=True))
     paths = [split.images[index] for index in chosen]
     samples = []
-    for index, path, rows in zip(chosen, paths, detect(network, paths, 1, 1), strict=True):
+    for index, path, rows in zip(chosen, paths, trainer.detect(weights_path, paths), strict=True):
         found = sorted(rows[rows[:, 4] >= LEAST_SCORE].tolist(), key=lambda row: -row[4])[:_MOST_BOXES]
         detections = [_box(row[5], row[:4], round(row[4], 3)) for row in found]
         truths = [_box(row[0], row[1:], None) for row in split.boxes_of(index).tolist()]
@@ -63,9 +57,9 @@ def write_samples(folder: Path, project: Project, weights_path: Path) -> Path:
     return folder / _FILE_NAME
 
 
-def read_samples(folder: Path, classes: int) -> list[Sample]:
-    """None of other weights than best.weights, as after a longer sweep has found another winner."""
-    path, weights = folder / _FILE_NAME, folder / "best.weights"
+def read_samples(folder: Path, classes: int, weights_file: str = "best.weights") -> list[Sample]:
+    """None of other weights than those in that file, as after a longer sweep has found another winner."""
+    path, weights = folder / _FILE_NAME, folder / weights_file
     if not is_file(path):
         return []
 

@@ -53,7 +53,7 @@ def columns(view: View) -> dict[str, Column]:
         "subdivisions": Column("Subdi\N{SOFT HYPHEN}visions", lambda t: t.subdivisions),
         "micro_batch": Column("Micro-batch", lambda t: t.layout.micro_batch),
         "learning_rate": Column("Rate", lambda t: t.learning_rate, "{:.3g}".format),
-        "lr_factor": Column("×\N{NO-BREAK SPACE}linear rule", lambda t: t.lr_factor, "{:.2f}".format),
+        "lr_factor": Column(f"×\N{NO-BREAK SPACE}{view.rule[0]}", lambda t: t.lr_factor, "{:.2f}".format),
         "warmup_factor": Column("Warm-up", lambda t: t.warmup_factor if warmups_differ else None, "×{:g}".format),
         "map50": Column("mAP@0.5", lambda t: final(t, t.map50), "{:.3f}".format),
         "map50_95": Column("mAP@ 0.5:0.95", lambda t: final(t, t.map50_95), "{:.3f}".format),

@@ -52,7 +52,7 @@ def verdict(view: View) -> Verdict:
         most = view.facts["sweep"]["budget"]["trials"]
         headline = f"No verdict yet: {_ended(view.trials):,} of up to {most:,} trials{reruns} have ended."
         headline += f" {best.id} is the best so far." if best else ""
-    path, diff = view.folder / "best.cfg", None
+    path, diff = view.folder / view.record.abilities.recipe_file, None
     if view.finished and best and is_file(path):
         diff = cfg_diff(view.facts["cfg"], read_text(path))
     tiles = []

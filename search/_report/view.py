@@ -37,8 +37,8 @@ class View:
     projections: dict[Layout, Projection]
     caveats: list[str]
     warnings: list[str]
-    darknet_command: str | None
-    darknet_caveats: list[str]
+    command: str | None
+    command_caveats: list[str]
     trial_images: int
     recipe_images: int
 
@@ -86,6 +86,12 @@ class View:
     @cached_property
     def profiles(self) -> list[Profile]:
         return [Profile(**each) for each in self.facts.get("profiles", [])]
+
+    @property
+    def rule(self) -> tuple[str, float]:
+        """The name of the one that `lr_factor` counts from, and its power of the batch."""
+        exponent = self.facts.get("rule_exponent", 1)
+        return "linear rule" if exponent == 1 else "square-root rule", exponent
 
     @property
     def ranks(self) -> str:
@@ -137,7 +143,7 @@ class View:
 
 
 def read_view(folder: Path, record: Record) -> View:
-    path = folder / "result.json"
+    path, program = folder / "result.json", record.abilities.program.lower()
     status, trials = standing(folder, record)
     try:
         result = json.loads(read_text(path))
@@ -151,8 +157,8 @@ def read_view(folder: Path, record: Record) -> View:
             projections=dict(_projection(trial) for trial in result["trials"] if trial[PREDICTIONS["time"]]),
             caveats=list(result["caveats"]),
             warnings=list(result["warnings"]),
-            darknet_command=result.get("darknet_command"),
-            darknet_caveats=list(result.get("darknet_caveats", [])),
+            command=result.get(f"{program}_command"),
+            command_caveats=list(result.get(f"{program}_caveats", [])),
             trial_images=int(result["trial_images"]),
             recipe_images=int(result["recipe_images"]),
         )

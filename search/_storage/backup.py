@@ -107,7 +107,7 @@ class Backup:
 
     def _save_trial(self, trial: Trial, there: set[str]) -> None:
         if trial.status == "finished":
-            weights = weights_path(self._folder, trial.id)
+            weights = weights_path(self._folder, trial.id, self._record.abilities.weights_suffix)
             if self._name(weights) in there and self._copy.ended_at(trial.id) != trial.ended_at:
                 there.discard(self._name(weights))  # Those are of an attempt whose end was lost.
             self._save_file(weights, there)

@@ -16,7 +16,7 @@ _WIDEST = 100
 
 
 def show_plan(plan: Plan) -> None:
-    dataset = plan.inputs.project.dataset
+    dataset = plan.trainer.dataset
     trials = counted(plan.sweep.budget.trials, "trial")
     length = "a length that fits budget.time" if plan.is_provisional else f"{plan.schedule.images:,} images"
     say(

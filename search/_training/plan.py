@@ -94,7 +94,7 @@ def plan_training(
         inputs=replace(inputs, sweep=alone.sweep.model_copy(update={"recipe": inputs.sweep.recipe})),
         controls=(("train", Candidate(trial.layout, trial.lr_factor, trial.warmup_factor)),),
         execution=execution_of(inputs, hardware, earlier, [trial.layout], 1, plan.schedule.images),
-        warnings=(*inputs.cfg.warnings, *inputs.project.dataset.warnings, *hardware.notes),
+        warnings=(*inputs.warnings, *hardware.notes),
     )
     return TrainingPlan(**vars(plan), winner=winner, snapshot_every=snapshot_every or facts.get("snapshot_every"))
 

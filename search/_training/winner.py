@@ -40,7 +40,7 @@ def read_winner(folder: Path) -> Winner:
         remedy = "Give the folder of a finished sweep. `yolosweep run` makes one, or fetches it from storage"
         raise bad_input(folder, None, "holds no sweep", remedy)
     with closing(Record(folder)) as record:
-        facts, trials = record.facts, record.trials
+        facts, trials, abilities = record.facts, record.trials, record.abilities
     if "winner" in facts:
         raise bad_input(folder, None, "holds a training, and not a sweep", "Give the sweep's folder, above it")
     if facts["status"] != "finished":
@@ -48,6 +48,9 @@ def read_winner(folder: Path) -> Winner:
     if not facts["best"]:
         cause = f"there is nothing to train. {facts['reason'].rstrip('.')}"
         raise bad_input(folder, None, cause, "Change the sweep, and run it again")
+    if abilities.outside:
+        cause = f"the verdict holds for {abilities.program}, and `train` runs the native trainer"
+        raise bad_input(folder, None, cause, f"Run the {abilities.program.lower()}_command of its result.json")
     trial = next(trial for trial in trials if trial.id == facts["best"])
     projections = project(trials, Workload(**facts["workload"]), Goal.model_construct(**facts["sweep"]["goal"]))
     return Winner(folder, facts, trial, known.time if (known := projections.get(trial.layout)) else None)

@@ -131,7 +131,7 @@ def _trial(plan, name, role, layout, factor, rng):
     speed = 40 * layout.gpus * (1 - sync) * layout.micro_batch / (layout.micro_batch + 2) * rng.gauss(1, 0.003)
     scores = [(quarter, final * (1 - (1 - quarter / 4) ** 2)) for quarter in range(1, int(4 * share) + 1)]
     evaluations = [{"images_seen": images * q // 4, "map50": s, "map50_95": 0.6 * s, "eval_s": 3} for q, s in scores]
-    map50, classes = scores[-1][1] if scores else None, len(plan.inputs.project.dataset.classes)
+    map50, classes = scores[-1][1] if scores else None, len(plan.trainer.dataset.classes)
     seen = int(images * share)
     return replace(
         trial,

@@ -37,6 +37,6 @@ def odd_sweep(work, weights, demo_data):
     *trials, (before, _), (last, _) = emulated_trials(plan, 30)
     trials += [(replace(before, status="oom"), []), (replace(last, status="failed", reason=REASON), [])]
     folder = store_sweep(work / "out", plan, trials, weights=weights)
-    write_samples(folder, plan.inputs.project, folder / "best.weights")
+    write_samples(folder, plan.trainer, folder / "best.weights")
     write_report(folder)
     return SimpleNamespace(work=work, plan=plan, folder=folder, result=result_of(folder))

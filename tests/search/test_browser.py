@@ -25,7 +25,7 @@ def tab(browser):
 @pytest.fixture(scope="module")
 def demo_copy(tmp_path_factory, demo):
     folder = shutil.copytree(demo.folder, tmp_path_factory.mktemp("copy") / "demo")
-    write_samples(folder, read_inputs(ROOT / "sweep.yaml").project, folder / "best.weights")
+    write_samples(folder, read_inputs(ROOT / "sweep.yaml").trainer, folder / "best.weights")
     write_report(folder)
     return folder
 

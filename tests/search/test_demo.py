@@ -18,12 +18,12 @@ import torch
 from mlflow import MlflowClient
 
 from search._cli import main
-from search._scaling import Baseline
 from tests.search.commands import started, wait_for, yolosweep
 from tests.support import DEMO_CFG
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.cfg import read_cfg
 from trainers._darknet.recipe import read_recipe
+from trainers._darknet.scaling import baseline_of
 from trainers._darknet.weights import read_weights
 from trainers._data.reading import read_dataset
 from trainers._evaluation.detection import detect
@@ -139,7 +139,7 @@ def test_the_record_is_versioned(demo):
 
 def test_the_best_cfg_reads_back_as_the_winner(demo):
     recipe = read_recipe(read_cfg(demo.folder / "best.cfg"))
-    read = Baseline.of(recipe, demo.best["gpus"], "alexeyab")
+    read = baseline_of(recipe, demo.best["gpus"], "alexeyab")
     assert (read.layout.global_batch, read.layout.subdivisions, read.learning_rate) == tuple(
         demo.best[key] for key in ("global_batch", "subdivisions", "learning_rate")
     )

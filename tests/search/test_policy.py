@@ -9,6 +9,8 @@ from search._policy.ranking import Workload, rank
 from search._policy.space import valid_layouts
 from search._sweep_file import Goal
 from tests.search.builders import trial
+from tests.support import demo_project
+from trainers._adapters.native import evaluations_of
 from trainers._contract import Layout
 from trainers._darknet.schedule import Schedule
 
@@ -53,7 +55,8 @@ def test_a_slow_first_evaluation_is_not_projected():
 
 @pytest.mark.parametrize(("images", "train_images", "evaluations"), [(64_000, 200, 10), (64_000, 4000, 4), (640, 9, 1)])
 def test_a_whole_training_is_evaluated_as_often_as_by_darknet(images, train_images, evaluations):
-    assert Workload.of(images, 0, 64, train_images).evaluations == evaluations
+    recipe = demo_project(batch=64, burn_in=0, max_batches=images // 64).recipe
+    assert evaluations_of(recipe, train_images) == evaluations
 
 
 def test_timing_noise_cannot_beat_the_baseline_on_its_own_layout():

@@ -48,7 +48,7 @@ def run(tmp_path):
         path.write_text(path.read_text().replace("data: demo", f"data: {data}"))
         inputs, origin = find_origin(read_inputs(path), tmp_path / out, fresh)
         plan = make_plan(inputs, Hardware((Node(cpus, gpus),)), origin.facts)
-        described = describe(plan, Manifest.of(inputs.project.dataset))
+        described = describe(plan, Manifest.of(inputs.trainer.project.dataset))
         if origin.facts:
             refuse_changes(inputs, origin.facts, described)
         with opened(origin, described | {"mlflow": {}}, lambda aside: None) as (record, backup):

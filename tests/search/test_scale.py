@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from search._cli import main
-from search._handover import darknet_caveats, darknet_command
-from search._scaling import Baseline, scaled_cfg
 from tests.support import SHARED, demo_cfg, demo_text, needs_shared
 from trainers._contract import Layout
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.cfg import parse_cfg
+from trainers._darknet.handover import darknet_caveats, darknet_command
 from trainers._darknet.recipe import read_recipe
+from trainers._darknet.scaling import baseline_of, scaled_cfg
 from trainers._network.network import Network
 
 
@@ -113,7 +113,7 @@ def test_however_a_cfg_is_dressed_its_scaled_form_reads_back_as_written(dress, n
     cfg = parse_cfg("\n".join(lines).replace("\n", newline), Path("a"))
     layout = Layout(gpus, gpus * 24, 3)
     scaled = parse_cfg(scaled_cfg(cfg, read_recipe(cfg), layout, 0.003, fork, "why"), Path("b"))
-    read = Baseline.of(read_recipe(scaled), gpus, fork)
+    read = baseline_of(read_recipe(scaled), gpus, fork)
     assert (read.layout, read.learning_rate) == (layout, pytest.approx(0.003))
     assert read_architecture(scaled) == read_architecture(demo_cfg())
     assert read_recipe(scaled).augmentation == read_recipe(demo_cfg()).augmentation

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from search._scaling import Baseline, scaled_cfg
 from tests.support import demo_cfg
 from trainers._contract import Layout
 from trainers._darknet.cfg import parse_cfg
 from trainers._darknet.recipe import read_recipe
+from trainers._darknet.scaling import baseline_of, scaled_cfg
 
 
 def scaled(cfg, layout, rate, fork="alexeyab"):
@@ -61,7 +61,7 @@ def test_a_scaled_cfg_reads_back_as_what_a_trial_ran(factors, rate, fork, policy
     cfg = demo_cfg(POLICIES[policy], policy=policy)
     best = scaled(cfg, layout, rate, fork)
     recipe = read_recipe(best)
-    read = Baseline.of(recipe, gpus, fork)
+    read = baseline_of(recipe, gpus, fork)
     assert (read.layout, read.learning_rate) == (layout, pytest.approx(rate))
     assert re.fullmatch(r"[0-9.]+", best.net.word("learning_rate"))
     ran = read_recipe(cfg).schedule.snapped(layout.global_batch)

@@ -23,7 +23,7 @@ SWEEP = "budget: {images: 160}\ncpus_per_gpu: 1\nrecovery: {checkpoint_interval:
 def test_a_training_that_was_cut_off_ends_with_the_undisturbed_weights_in_one_run(tmp_path, monkeypatch, alone):
     monkeypatch.chdir(tmp_path)
     plan = plan_of(tmp_path, SWEEP, gpus=0, cpus=1, cfg=demo_text(max_batches=30, burn_in=5, steps="20,25"))
-    project, store = plan.inputs.project, Store.named("sqlite:///store/mlflow.db")
+    project, store = plan.trainer.project, Store.named("sqlite:///store/mlflow.db")
     manifest = Manifest.of(project.dataset)
     winner = trial("t000", 0.8, layout=(1, 16, 2), role="baseline", device="cpu", map50_95=0.4, learning_rate=0.004)
     store_finished(plan, [winner], manifest)

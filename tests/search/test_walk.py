@@ -14,12 +14,12 @@ from search._planning import fitted, make_plan
 from search._policy.models import Models, Profile
 from search._policy.proposals import propose
 from search._policy.space import Space
-from search._scaling import scaled_cfg
 from search._sweep_file import Goal, Range
 from tests.search.builders import facts_of, plan_of, trial
 from tests.search.simulated import surveyed, swept, usual_speed
 from tests.support import demo_text
 from trainers._contract import Layout
+from trainers._darknet.scaling import scaled_cfg
 
 SEARCH = "search: {gpus: [1, 4], global_batch: [32, 64, 128, 256], subdivisions: [1]}"
 UNPROVEN = "budget: {confirm_seeds: 0}"
@@ -122,7 +122,15 @@ def test_a_longer_warm_up_reaches_the_trial_and_the_cfg(tmp_path):
     conclusion = sweep(tmp_path, quality(64))
     plan, best = conclusion.plan, conclusion.ranking.best
     assert (best.warmup_factor, plan.spec(best).schedule.warmup) == (4, 4 * 80 * 16)
-    text = scaled_cfg(plan.inputs.cfg, plan.inputs.project.recipe, best.layout, 0.01, "hank", "", best.warmup_factor)
+    text = scaled_cfg(
+        plan.trainer.cfg,
+        plan.trainer.project.recipe,
+        best.layout,
+        0.01,
+        "hank",
+        "",
+        plan.trainer.schedule.warmed(best.warmup_factor),
+    )
     assert "burn_in=320\n" in text
 
 

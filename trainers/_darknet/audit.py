@@ -68,12 +68,12 @@ def refuse_other_networks(cfg: Cfg) -> None:
             raise section.error(key, f"{key}={value} is not supported", "Use a network that does not need it")
 
 
-def audit_keys(cfg: Cfg) -> None:
+def audit_keys(cfg: Cfg, *, unknown_only: bool = False) -> None:
     """Call after all readers. Raises or warns for each key that is set and not applied."""
     refuse_other_networks(cfg)
     if cfg.net.flag("adam"):
         raise cfg.net.error("adam", "adam=1 is not supported", "Scale a recipe that trains with SGD")
-    warn_of_keys(cfg, unknown_only=False)
+    warn_of_keys(cfg, unknown_only=unknown_only)
 
 
 def unknown_keys(cfg: Cfg) -> list[tuple[Section, str]]:

@@ -110,10 +110,9 @@ def read_log(path: Path) -> Log:
 
 
 def parse_log(lines: Iterable[str], path: Path) -> Log:
-    reader = _Reader(Log(path, [Launch()]))
+    reader = LogReader(Log(path, [Launch()]))
     for number, line in enumerate(lines, 1):
-        if _OF_INTEREST.search(line):
-            reader.read(number, line)
+        reader.read(number, line)
     log, damaged = reader.log, reader.damaged
     ran_out = log.launches[-1].ending == "oom"
     log.launches = [launch for launch in log.launches if launch.rounds]
@@ -143,14 +142,22 @@ def _lines(text: io.TextIOWrapper) -> Iterator[str]:
     yield earlier
 
 
-class _Reader:
+def without_escapes(text: str) -> str:
+    return _ESCAPE.sub("", text)
+
+
+class LogReader:
+    """Adds to its log line by line."""
+
     def __init__(self, log: Log) -> None:
         self.log = log
         self.damaged: list[int] = []
         self._wait_s: float | None = None
 
     def read(self, number: int, raw: str) -> None:
-        launch, line = self.log.launches[-1], " ".join(_ESCAPE.sub("", raw).split())
+        if not _OF_INTEREST.search(raw):
+            return
+        launch, line = self.log.launches[-1], " ".join(without_escapes(raw).split())
         if title := _TITLE.search(raw):
             launch.max_batches = int(title[1])
         if " avg" in line and (match := _PLAIN_ROUND.search(line) or _HANK_ROUND.search(line)):

@@ -75,6 +75,11 @@ def read_weights(path: Path, architecture: Architecture, *, whole: bool = False)
     return Weights(layers, seen, (major, minor, revision), classes)
 
 
+def whole_size(architecture: Architecture) -> int:
+    """The bytes after the header."""
+    return sum(_bytes(layer) for layer in architecture.layers if isinstance(layer, Convolution))
+
+
 def _header(start: bytes, path: Path) -> struct.Struct:
     version = struct.unpack_from("<3i", start) if len(start) >= 20 else (-1,)
     if all(0 <= part < 1000 for part in version):

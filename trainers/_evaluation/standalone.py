@@ -13,9 +13,11 @@ from trainers._network.network import Network
 _BATCH = 8
 
 
-def evaluate(architecture: Architecture, weights: Weights, split: Split, threads: int) -> Score:
-    """On the first visible GPU if there is one, and with the stored batch-norm statistics."""
+def evaluate(
+    architecture: Architecture, weights: Weights, split: Split, threads: int, device: str | None = None
+) -> Score:
+    """By default on the first visible GPU if there is one. With the stored batch-norm statistics."""
     network = Network(architecture)
     network.load(weights)
-    network.place(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    network.place(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
     return score(split, detect(network, split.images, _BATCH, threads), architecture.classes)

@@ -13,7 +13,8 @@ from trainers._loop.ranks import Group
 from trainers._meters.memory import PeakMemory
 from trainers._meters.nvml import GpuMonitor
 from trainers._meters.processor import processor_name
-from trainers._meters.speed import SpeedMeter, Totals
+from trainers._meters.speed import SpeedMeter
+from trainers._meters.totals import Totals
 
 # Change it with the trainer's speed or its updates: a sweep never ranks trials of two revisions together.
 _REVISION = "native 3"

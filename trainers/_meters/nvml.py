@@ -65,7 +65,7 @@ class GpuMonitor:
         self.driver_version: str | None = None
         self.latest_energy_j: float | None = None
         """What `energy_j` last gave. Asking the card takes as long as several fast updates."""
-        self._rank = rank
+        self.uuid, self._rank = uuid, rank
         self._handle = None
         if uuid in installed_gpus():
             self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -75,6 +75,16 @@ class GpuMonitor:
         self._closed = threading.Event()
         self._first_energy_j = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption, 1000)
         self._thread = threading.Thread(target=self._watch, name="nvml", daemon=True)
+
+    @property
+    def name(self) -> str:
+        return "unknown" if self._handle is None else str(pynvml.nvmlDeviceGetName(self._handle))
+
+    def total_mib(self) -> float | None:
+        return self._read(lambda card: pynvml.nvmlDeviceGetMemoryInfo(card).total, 2**20)
+
+    def used_mib(self) -> float | None:
+        return self._read(lambda card: pynvml.nvmlDeviceGetMemoryInfo(card).used, 2**20)
 
     def start(self) -> None:
         if self._handle is not None:
@@ -113,7 +123,7 @@ class GpuMonitor:
                 unix_time=time.time(),
                 images_seen=self.images_seen,
                 utilization_percent=self._read(lambda card: pynvml.nvmlDeviceGetUtilizationRates(card).gpu, 1),
-                memory_mib=self._read(lambda card: pynvml.nvmlDeviceGetMemoryInfo(card).used, 2**20),
+                memory_mib=self.used_mib(),
                 power_w=self._read(pynvml.nvmlDeviceGetPowerUsage, 1000),
                 energy_j=self.energy_j(),
                 sm_clock_mhz=self._read(lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM), 1),

@@ -2,45 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
 from trainers._meters.stopwatch import Stopwatch
+from trainers._meters.totals import Totals
 
 T = TypeVar("T")
-
-
-@dataclass
-class Totals:
-    """All but `train_s` cover the steady state alone."""
-
-    train_s: float = 0.0
-    images: int = 0
-    seconds: float = 0.0
-    wait_s: float = 0.0
-    sync_s: float = 0.0
-    energy_j: float = 0.0
-    metered_s: float = 0.0
-    """The time that `energy_j` covers."""
-
-    @property
-    def images_per_s(self) -> float | None:
-        return self._per_second(self.images)
-
-    @property
-    def data_wait_share(self) -> float | None:
-        return self._per_second(self.wait_s)
-
-    @property
-    def sync_share(self) -> float | None:
-        return self._per_second(self.sync_s)
-
-    @property
-    def power_w(self) -> float | None:
-        return self.energy_j / self.metered_s if self.energy_j and self.metered_s else None
-
-    def _per_second(self, amount: float) -> float | None:
-        return amount / self.seconds if self.seconds else None
 
 
 class SpeedMeter:

@@ -4,11 +4,11 @@ import math
 import shlex
 from collections.abc import Sequence
 
-from search._forks import FORK_NAMES
-from search._sweep_file import Fork
 from trainers._contract import Layout
+from trainers._darknet.forks import FORK_NAMES, Fork
 from trainers._darknet.recipe import Recipe
 from trainers._data.pairing import GAP_OF_FORK
+from trainers._interface import choosing_cards
 
 # Darknet averages its GPUs' weights whenever the counter, which gains one per GPU and update, is a multiple of this.
 _SYNC_COUNTS = 4
@@ -18,13 +18,18 @@ def darknet_command(
     data: str, cfg: str, weights: str | None, gpus: int, fork: Fork, devices: Sequence[int] | None = None
 ) -> str:
     """For a shell. `devices` are cards as nvidia-smi numbers them, of which the first `gpus` are used."""
-    weights = weights if _takes(weights, fork) else None
+    arguments = training_arguments(data, cfg, weights if _takes(weights, fork) else None, gpus, "-map")
+    return shlex.join([*choosing_cards(devices, gpus), "darknet", *arguments])
+
+
+def training_arguments(
+    data: str, cfg: str, weights: str | None, gpus: int, *flags: str, clear: bool = True
+) -> list[str]:
+    """`gpus` is 0 for a CPU build."""
     files = [f"./{name}" if name.startswith("-") else name for name in (data, cfg, weights) if name]
+    cards = ["-gpus", ",".join(map(str, range(gpus)))] if gpus else []
     # Weights carry a count of images. Without -clear, Darknet would skip that much of the schedule, or all of it.
-    flags = ["-gpus", _listed(range(gpus)), "-map", "-dont_show", *(["-clear"] if weights else [])]
-    # -gpus counts as CUDA does: among the visible cards, and by default the fastest first.
-    cards = ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={_listed(devices[:gpus])}"] if devices else []
-    return shlex.join([*cards, "darknet", "detector", "train", *files, *flags])
+    return ["detector", "train", *files, *cards, *flags, "-dont_show", *(["-clear"] if weights and clear else [])]
 
 
 def darknet_caveats(
@@ -32,7 +37,7 @@ def darknet_caveats(
 ) -> list[str]:
     """Whole sentences. `recipe` is that of the cfg before scaling, `gaps` the dataset's and `weights` the command's."""
     caveats = []
-    if gaps := [gap for gap in gaps if gap != GAP_OF_FORK["hank" if fork == "alexeyab" else "alexeyab"]]:
+    if gaps := gaps_for(fork, gaps):
         caveats.append(f"Darknet would not read the dataset as the trials did: {'; '.join(gaps)}.")
     if weights and not _takes(weights, fork):
         caveats.append(
@@ -55,6 +60,11 @@ def darknet_caveats(
     if batch != recipe.batch and recipe.augmentation.random:
         caveats.append("With random, Darknet keeps the largest size for the last 100 iterations, whatever the batch.")
     return caveats
+
+
+def gaps_for(fork: Fork, gaps: Sequence[str]) -> list[str]:
+    """Those of a dataset's `darknet_gaps` that hold for that fork."""
+    return [gap for gap in gaps if gap != GAP_OF_FORK["hank" if fork == "alexeyab" else "alexeyab"]]
 
 
 def _on_several_gpus(recipe: Recipe, gpus: int, fork: Fork, has_weights: bool) -> list[str]:
@@ -83,7 +93,3 @@ def _on_several_gpus(recipe: Recipe, gpus: int, fork: Fork, has_weights: bool) -
 def _takes(weights: str | None, fork: Fork) -> bool:
     """hank-ai's fork knows its files by their extensions, and passes over any other in silence."""
     return bool(weights) and (fork != "hank" or str(weights).endswith(".weights"))
-
-
-def _listed(numbers: Sequence[int]) -> str:
-    return ",".join(map(str, numbers))

@@ -9,12 +9,10 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 
-from search._forks import repairs
-from search._hardware import count_ranks
-from search._sweep_file import Fork
-from trainers._contract import Layout
+from trainers._contract import Baseline, Layout, tidy
 from trainers._darknet.cfg import Cfg, parse_cfg
 from trainers._darknet.editing import edited, with_lines
+from trainers._darknet.forks import Fork, repairs
 from trainers._darknet.recipe import Recipe
 from trainers._darknet.schedule import Schedule
 
@@ -24,21 +22,9 @@ _NOTE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """The recipe as it is run today."""
-
-    layout: Layout
-    learning_rate: float
-
-    @classmethod
-    def of(cls, recipe: Recipe, gpus: int, fork: Fork) -> "Baseline":
-        layout = Layout(gpus, recipe.batch * gpus, recipe.subdivisions)
-        return cls(layout, _tidy(recipe.learning_rate * _fork_multiplier(gpus, fork)))
-
-    def scaled_rate(self, global_batch: int, lr_factor: float) -> float:
-        """The linear rule's rate, times `lr_factor`."""
-        return _tidy(self.learning_rate * global_batch / self.layout.global_batch * lr_factor)
+def baseline_of(recipe: Recipe, gpus: int, fork: Fork) -> Baseline:
+    layout = Layout(gpus, recipe.batch * gpus, recipe.subdivisions)
+    return Baseline(layout, tidy(recipe.learning_rate * _fork_multiplier(gpus, fork)))
 
 
 @dataclass(frozen=True)
@@ -53,10 +39,11 @@ class Setting:
 
 
 def settings(
-    cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, warmup_factor: float = 1
+    cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, schedule: Schedule | None = None
 ) -> list[Setting]:
+    """For the recipe's own schedule, unless another is given."""
     batch = layout.global_batch // layout.gpus
-    schedule = recipe.schedule.warmed(warmup_factor).snapped(layout.global_batch)
+    schedule = (schedule or recipe.schedule).snapped(layout.global_batch)
     before = _net_values(recipe.schedule, recipe.batch) | {
         "batch": str(cfg.net.integer("batch", 1)),
         "subdivisions": str(recipe.subdivisions),
@@ -76,10 +63,16 @@ def settings(
 
 
 def scaled_cfg(
-    cfg: Cfg, recipe: Recipe, layout: Layout, learning_rate: float, fork: Fork, note: str, warmup_factor: float = 1
+    cfg: Cfg,
+    recipe: Recipe,
+    layout: Layout,
+    learning_rate: float,
+    fork: Fork,
+    note: str,
+    schedule: Schedule | None = None,
 ) -> str:
-    """The user's cfg at its whole length, edited to train as `layout` does under that fork."""
-    scaled = settings(cfg, recipe, layout, learning_rate, fork, warmup_factor)
+    """The user's cfg, edited to train as `layout` does under that fork."""
+    scaled = settings(cfg, recipe, layout, learning_rate, fork, schedule)
     changed = [one for one in scaled if one.after != one.before]
     net = {one.key: one.after for one in changed if one.layer is None}
     layers = {one.layer: {one.key: one.after} for one in changed if one.layer is not None}
@@ -92,7 +85,7 @@ def scaled_cfg(
 def scaling_note(layout: Layout, learning_rate: float, fork: Fork, origin: str) -> str:
     """The comment at the top of a scaled cfg. `origin` ends its last sentence."""
     return (
-        f"Scaled by yolosweep for {count_ranks(layout.gpus, 'cuda')} and the {fork} fork of Darknet, "
+        f"Scaled by yolosweep for {layout.gpus} GPU{'s' * (layout.gpus > 1)} and the {fork} fork of Darknet, "
         "and right for those alone.\n"
         f"It gives a global batch of {layout.global_batch} and an applied rate of {_plain(learning_rate)}, {origin}."
     )
@@ -121,11 +114,6 @@ def _net_values(schedule: Schedule, batch: int) -> dict[str, str]:
 
 def _fork_multiplier(gpus: int, fork: Fork) -> int:
     return gpus if fork == "alexeyab" else 1
-
-
-def _tidy(value: float) -> float:
-    """Without the last digits, which only floating point put there."""
-    return float(f"{value:.12g}")
 
 
 def _plain(value: float) -> str:

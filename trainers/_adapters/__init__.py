@@ -1,0 +1,51 @@
+"""The trainers by name. No other module knows the names, and each is imported only when it is chosen."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from trainers._contract import Precision
+from trainers._darknet.forks import Fork
+from trainers._interface import Trainer
+from trainers._yaml import YamlFile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    """What a sweep file gives its trainer."""
+
+    file: YamlFile
+    cfg: Path | str
+    """A file that was found, or the name of a built-in model."""
+    data: Path
+    weights: Path | None
+    gpus: int
+    """The recipe's."""
+    fork: Fork | None
+    precision: Precision
+
+
+@dataclass(frozen=True)
+class Kind:
+    module: str
+    """It has a function `read`, from `Sources` to a `Trainer`."""
+    keys: tuple[str, ...]
+    """Those that it takes, of the sweep file's keys that not all trainers take."""
+    takes_arguments: bool = False
+    """`recipe` may hold its own training arguments, and `cfg` may name one of its own models."""
+    finder: str | None = None
+    """For another program: a module with a function `describe`, which says what is installed or raises."""
+
+    def read(self, sources: Sources) -> Trainer:
+        return import_module(f"{__name__}.{self.module}").read(sources)
+
+    def describe(self, file: YamlFile | None) -> str | None:
+        return import_module(f"{__name__}.{self.finder}").describe(file) if self.finder else None
+
+
+USUAL = "native"
+KINDS = {
+    "native": Kind("native", ("precision", "execution", "cache")),
+    "darknet": Kind("darknet.trainer", ("darknet",), finder="darknet.build"),
+    "ultralytics": Kind("ultralytics.trainer", ("precision",), takes_arguments=True, finder="ultralytics.installation"),
+}

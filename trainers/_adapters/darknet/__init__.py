@@ -1,0 +1,1 @@
+"""`trainer: darknet`, the user's own Darknet program."""

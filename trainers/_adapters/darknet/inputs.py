@@ -1,0 +1,26 @@
+"""The files that Darknet reads a dataset from.
+
+Their paths are relative and plain: Darknet drops spaces from a path, and rewrites words such as `images` and `raw`.
+"""
+
+from pathlib import Path
+
+from trainers._adapters.outside.tree import FOLDER, write_split
+from trainers._data.dataset import Dataset
+
+DATA = "net.data"
+
+
+def write_dataset(dataset: Dataset, folder: Path) -> None:
+    """For a Darknet that runs in the folder above `FOLDER`. It finds a label only beside its image."""
+    for name in ("train", "val"):
+        # Its decoders go by a file's content, and every fork finds the label of a .jpg.
+        links = write_split(dataset.splits[name], folder / name, folder / name, ".jpg")
+        (folder / f"{name}.txt").write_text("".join(f"{FOLDER}/{name}/{link.name}\n" for link in links))
+    (folder / "names").write_text("".join(f"{' '.join(name.split())}\n" for name in dataset.classes), "utf-8")
+
+
+def data_text(dataset: Dataset, backup: str, **more: int) -> str:
+    places = {"train": f"{FOLDER}/train.txt", "valid": f"{FOLDER}/val.txt", "names": f"{FOLDER}/names"}
+    keys = {"classes": len(dataset.classes), **places, "backup": backup, **more}
+    return "".join(f"{key}={value}\n" for key, value in keys.items())

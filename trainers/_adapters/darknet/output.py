@@ -1,0 +1,59 @@
+"""Makes sense of what a running Darknet prints."""
+
+import re
+from collections import deque
+from pathlib import Path
+
+from trainers._adapters.outside.child import Child
+from trainers._darknet.log import Launch, Log, LogReader, Round, without_escapes
+from trainers._errors import OutOfMemory
+
+_SAVING = re.compile(r"Saving weights to \S*?(net(?:_[0-9]+\.weights|_last\.weights|_final\.weights|\.backup))")
+# Darknet goes on after some of these, and trains on an empty picture or without its boxes.
+_UNREAD = re.compile(r"Can't open label file|Cannot load image|Error in load_data_detection")
+_HOST_IS_FULL = re.compile(r"[MCmc]alloc (?:error|failed)|Realloc error|Failed to \w*alloc|bad_alloc")
+_PER_HEAD = re.compile(r"Region [0-9]|total_bbox|^\s*$")
+_FIRST_LINES, _LAST_LINES, _SHOWN_LINES = 1000, 20_000, 12
+
+
+class Output:
+    def __init__(self) -> None:
+        self._reader = LogReader(Log(Path("darknet"), [Launch()]))
+        self._count = 0
+        self._first: list[str] = []
+        self._last: deque[str] = deque(maxlen=_LAST_LINES)
+
+    @property
+    def rate(self) -> float | None:
+        """The one that it applies, which it prints when it is about to train."""
+        written = self._reader.log.launches[-1].written_rate
+        return None if written is None else float(written)
+
+    def read(self, text: str) -> Round | str | None:
+        """An update, or the name of a file of weights that it has begun to write."""
+        self._count += 1
+        line = without_escapes(text).rstrip()
+        if not _PER_HEAD.search(line):
+            (self._first if len(self._first) < _FIRST_LINES else self._last).append(line)
+        if _UNREAD.search(line):
+            raise RuntimeError(self._with_tail("Darknet could not read a picture or its labels"))
+        self._reader.read(self._count, text)
+        if saving := _SAVING.search(line):
+            return saving[1]
+        rounds = self._reader.log.launches[-1].rounds
+        return rounds[-1] if rounds and rounds[-1].line == self._count else None
+
+    def log(self) -> bytes:
+        """Without its line for each head and pass, and without the middle of a long run."""
+        return "".join(f"{line}\n" for line in (*self._first, *self._last)).encode()
+
+    def failure(self, child: Child, on_gpu: bool) -> Exception:
+        """Why it ended before its last weights."""
+        if self._reader.log.launches[-1].ending == "oom":
+            return OutOfMemory("Darknet ran out of GPU memory")
+        if not on_gpu and _HOST_IS_FULL.search(self._with_tail("")):
+            return OutOfMemory("Darknet ran out of memory")
+        return RuntimeError(self._with_tail(f"Darknet {child.ending} before it had finished"))
+
+    def _with_tail(self, cause: str) -> str:
+        return "\n".join(["Darknet's last lines were:", *[*self._first, *self._last][-_SHOWN_LINES:], cause])

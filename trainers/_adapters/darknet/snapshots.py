@@ -1,0 +1,66 @@
+"""Takes the weights that Darknet saves, and scores them with our evaluator."""
+
+import math
+import struct
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from trainers._adapters.outside.child import Child
+from trainers._contract import Score, TrialSpec
+from trainers._darknet.architecture import Architecture
+from trainers._darknet.weights import Weights, read_weights, whole_size
+from trainers._data.dataset import Split
+from trainers._errors import InputError
+
+_POLL_S, _WRITING_S = 0.002, 120
+_HEADER = struct.Struct("<3iQ")
+
+
+def saving_period(spec: TrialSpec) -> int:
+    """In Darknet's counts. It saves only at a fixed period, so this is the shortest step between evaluations."""
+    points = sorted({0, *spec.evaluate_at, spec.schedule.images})
+    step = min(later - earlier for earlier, later in pairwise(points))
+    return math.ceil(step / spec.layout.global_batch) * spec.layout.gpus
+
+
+def await_file(path: Path, architecture: Architecture, images_seen: int, child: Child) -> bytes | None:
+    """Darknet announces a file before it writes it. None if it dies first, or has written a later one over it."""
+    deadline, size = time.monotonic() + _WRITING_S, _HEADER.size + whole_size(architecture)
+    while True:
+        ended = child.status is not None
+        is_whole = path.exists() and path.stat().st_size == size and len(content := path.read_bytes()) == size
+        if is_whole and (seen := _HEADER.unpack_from(content)[3]) >= images_seen:
+            return content if seen == images_seen else None
+        if ended:
+            return None
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"Darknet's {path.name} is not the cfg's network after {images_seen:,} images")
+        time.sleep(_POLL_S)
+
+
+def sound_weights(content: bytes, architecture: Architecture, folder: Path) -> Weights | None:
+    """None if they hold NaN or infinity."""
+    (path := folder / "scored").write_bytes(content)
+    try:
+        return read_weights(path, architecture, whole=True)
+    except InputError:
+        return None
+
+
+def score_of(architecture: Architecture, weights: Weights, split: Split, threads: int, on_gpu: bool) -> Score:
+    """On the CPU where Darknet leaves no room on the card."""
+    import torch
+
+    from trainers._evaluation.standalone import evaluate
+
+    if on_gpu:
+        try:
+            return evaluate(architecture, weights, split, threads, "cuda")
+        except RuntimeError as error:
+            if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
+                raise
+        finally:
+            torch.cuda.empty_cache()
+    torch.set_num_threads(threads)
+    return evaluate(architecture, weights, split, threads, "cpu")

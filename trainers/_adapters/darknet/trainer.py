@@ -1,0 +1,153 @@
+"""Reads a sweep's input for a Darknet program, starts that for each trial, and words its command for the winner."""
+
+import os
+import shlex
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+from trainers._adapters import Sources
+from trainers._adapters.cfg_based import CfgTrainer, shared_fields
+from trainers._adapters.darknet.build import Build, find_build
+from trainers._adapters.darknet.fitness import check_fitness
+from trainers._adapters.darknet.inputs import DATA, data_text, write_dataset
+from trainers._adapters.darknet.snapshots import saving_period
+from trainers._adapters.darknet.trial import DarknetTrial, Setting
+from trainers._adapters.outside import profile as profiling
+from trainers._adapters.outside.child import Child, Line
+from trainers._adapters.outside.tally import Tally
+from trainers._adapters.outside.tree import FOLDER, lay_out, laying_s, trial_folder
+from trainers._contract import Alive, Device, Files, Layout, Report, Scope, TrialSpec
+from trainers._darknet.cfg import read_cfg
+from trainers._darknet.handover import gaps_for, training_arguments
+from trainers._darknet.scaling import scaled_cfg, scaling_note, settings
+from trainers._files import write_atomically
+from trainers._interface import Abilities, Choice, Handover, Post, choosing_cards
+from trainers._paths import absolute
+from trainers._project import read_project
+
+_CFG, _START, _BACKUP = "net.cfg", "start.weights", "backup"
+# With `random`, Darknet keeps the largest size for its last 100 counts. So these profiles all have that one.
+_RANDOM_PROFILE_COUNTS, _PROFILE_COUNTS = 96, 10**6
+
+
+def read(sources: Sources) -> "Darknet":
+    build, cfg = find_build(sources.file), read_cfg(Path(sources.cfg))
+    project = read_project(cfg, sources.data, sources.weights, by_darknet=True)
+    check_fitness(build, cfg, project, sources.weights)
+    caveats = [
+        "Speed and memory are this Darknet's, without its -map. The mAP is our evaluator's, on the weights it saved.",
+        "Darknet draws its random numbers from the clock, so a seed names a run and cannot repeat it.",
+    ]
+    if project.recipe.augmentation.random:
+        caveats.append(
+            "With random, Darknet trains its last 100 iterations or more at the largest size, "
+            "so short trials of large batches read slower than a whole training is."
+        )
+    return Darknet(
+        **shared_fields(sources, cfg, project, sources.fork or build.fork, ("Darknet", str(build))),
+        written_for=build.fork,
+        abilities=Abilities(devices=["cuda" if build.gpu else "cpu"], outside=True),
+        evaluations=0,
+        caveats=tuple(caveats),
+        build=build,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Darknet(CfgTrainer):
+    build: Build
+
+    def rank_limit(self, device: Device) -> tuple[int, str] | None:
+        if not self.build.gpu:
+            return 1, "a CPU build of Darknet has room for one rank"
+        if self.build.lineage == "hank" and not self.project.weights and self.schedule.warmup:
+            return 1, f"without weights {self.build.name} runs burn_in on one GPU, so trials are for that"
+        return None
+
+    def refusal(self, layout: Layout) -> str | None:
+        return "Darknet refuses a batch of 1 image per GPU" if layout.global_batch == layout.gpus else None
+
+    def train(self, spec: TrialSpec, post: Post, checkpoint: bytes | None = None) -> Generator[Report, None, None]:
+        with closing(Tally(post.cards, checkpoint)) as tally:
+            yield from self._run(spec, post, tally, timing_only=False)
+
+    def profile(self, spec: TrialSpec, post: Post, scope: Scope) -> Generator[Report, None, None]:
+        layout = spec.layout
+        counts = _RANDOM_PROFILE_COUNTS if self.project.recipe.augmentation.random else _PROFILE_COUNTS
+        schedule = replace(spec.schedule, images=counts * layout.global_batch // layout.gpus, thaws=())
+        spec = replace(spec, learning_rate=profiling.RATE, schedule=self.snapped(schedule, layout), evaluate_at=())
+        with closing(Tally(post.cards, None)) as tally:
+            yield from profiling.profiled(self._run(spec, post, tally, timing_only=True), tally.uuids)
+
+    def furnish(self, folder: Path) -> None:
+        if self._gaps:
+            lay_out(folder / FOLDER, partial(write_dataset, self.dataset), anew=True)
+            (folder / _BACKUP).mkdir(exist_ok=True)
+            write_atomically(folder / DATA, data_text(self.dataset, _BACKUP).encode())
+
+    def handover(self, winner: Choice, folder: Path, devices: Sequence[int] | None) -> Handover:
+        gpus, cfg, weights = winner.layout.gpus * self.build.gpu, self.abilities.recipe_file, self.weights_path
+        caveats, before = ["It was timed without -map, whose evaluations would add to the time."], ""
+        if self._gaps:
+            before = f"cd {shlex.quote(str(folder.absolute()))} && "
+            arguments = training_arguments(DATA, cfg, absolute(weights) if weights else None, gpus)
+            caveats.append(f"It reads the trials' layout of the dataset, and not yours: {'; '.join(self._gaps)}.")
+        else:
+            data, start = os.path.normpath(self.data_path), os.path.normpath(weights) if weights else None
+            arguments = training_arguments(data, str(folder / cfg), start, gpus)
+        return Handover(before + shlex.join([*choosing_cards(devices, gpus), self.build.path, *arguments]), caveats)
+
+    @property
+    def _gaps(self) -> list[str]:
+        return gaps_for(self.build.fork, self.dataset.darknet_gaps)
+
+    def _run(self, spec: TrialSpec, post: Post, tally: Tally, *, timing_only: bool) -> Generator[Report, None, None]:
+        recipe, layout, rate, fork = self.project.recipe, spec.layout, spec.learning_rate, self.written_for
+        yield Alive(laying_s(self.dataset.splits))
+        with trial_folder(post, partial(write_dataset, self.dataset)) as folder:
+            command, files = self._write_inputs(spec, folder, tally.saved)
+            yield Files(files)
+            scaled = settings(self.cfg, recipe, layout, rate, fork, spec.schedule)
+            setting = Setting(
+                spec=spec,
+                architecture=self.project.architecture,
+                dataset=self.dataset,
+                folder=folder,
+                on_gpu=self.build.gpu,
+                versions={"trainer": self.build.revision()},
+                arguments={one.key: one.after for one in scaled if one.layer is None},
+                timing_only=timing_only,
+            )
+            trial, lines = DarknetTrial(setting, tally), SimpleQueue[Line]()
+            variables = {"CUDA_VISIBLE_DEVICES": ",".join(post.cards), "OMP_NUM_THREADS": str(spec.cpus)}
+            # A CPU build of hank-ai's fork asks whether it should really train.
+            with closing(Child(command, folder, os.environ | variables, lines, answer=b"yes\n")) as child:
+                yield from trial.follow(child, lines)
+
+    def _write_inputs(self, spec: TrialSpec, folder: Path, resumed: bytes) -> tuple[list[str], dict[str, bytes]]:
+        """Returns the command, and the files that say what it will do."""
+        project, layout, rate, fork = self.project, spec.layout, spec.learning_rate, self.written_for
+        start = resumed or (replace(project.weights, seen=0).to_bytes() if project.weights else b"")
+        if start:
+            (folder / _START).write_bytes(start)
+        period = saving_period(spec)
+        flags = ["-saveweights", str(period)] if self.build.lineage == "hank" else []
+        gpus = layout.gpus * self.build.gpu
+        command = [
+            self.build.path,
+            *training_arguments(DATA, _CFG, _START if start else None, gpus, *flags, clear=False),
+        ]
+        note = scaling_note(layout, rate, fork, "for one trial")
+        texts = {
+            _CFG: scaled_cfg(self.cfg, project.recipe, layout, rate, fork, note, spec.schedule),
+            DATA: data_text(self.dataset, ".", **({"saveweights": period} if self.build.lineage == "alexeyab" else {})),
+            "command.txt": f"{shlex.join(command)}\n",
+        }
+        files = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return command, files

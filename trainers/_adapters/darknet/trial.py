@@ -1,0 +1,198 @@
+"""Follows one run of Darknet, and turns it into reports. It stands still while its weights are scored."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from statistics import fmean
+
+from trainers._adapters.darknet.output import Output
+from trainers._adapters.darknet.snapshots import await_file, score_of, sound_weights
+from trainers._adapters.outside.child import Child, Line
+from trainers._adapters.outside.tally import Tally
+from trainers._contract import Alive, Diverged, Evaluated, Files, Finished, Report, Score, Started, TrialSpec
+from trainers._darknet.architecture import Architecture
+from trainers._darknet.log import Round
+from trainers._darknet.weights import Weights
+from trainers._data.dataset import Dataset, Split
+
+_START_UP_ROUNDS = 3
+_REPORTS, _MOST_ROUNDS_PER_REPORT = 50, 100
+# On a GPU, Darknet drops what is not finite from an update, and can get over one such round.
+_BAD_ROUNDS = 3
+_SCORING_S_PER_IMAGE = 1
+_PRINTED_DIGITS = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    spec: TrialSpec
+    architecture: Architecture
+    dataset: Dataset
+    folder: Path
+    on_gpu: bool
+    versions: dict[str, str]
+    arguments: dict[str, str]
+    timing_only: bool
+    """It reports every update, and scores nothing."""
+
+
+class DarknetTrial:
+    def __init__(self, setting: Setting, tally: Tally) -> None:
+        """Make it before Darknet starts, which is when it sees what others hold on the cards."""
+        self._setting, self._spec, self._tally = setting, setting.spec, tally
+        self._output = Output()
+        self._others_mib = tally.used_mib()
+        spec = setting.spec
+        self._points = sorted(point for point in spec.evaluate_at if point > tally.images_seen)
+        updates = spec.schedule.images // spec.layout.global_batch
+        self._interval = 1 if setting.timing_only else max(1, min(_MOST_ROUNDS_PER_REPORT, updates // _REPORTS))
+        self._steady_from = min(_START_UP_ROUNDS, (spec.schedule.images - tally.images_seen) // self._batch - 1)
+        self._rounds = self._bad_rounds = self._saved_images = 0
+        self._losses: list[float] = []
+        self._round_at: float | None = None
+        self._pauses: list[tuple[float, float]] = []
+        self._unsaved_s = self._since_snapshot_s = 0.0
+
+    @property
+    def _batch(self) -> int:
+        return self._spec.layout.global_batch
+
+    def follow(self, child: Child, lines: SimpleQueue[Line]) -> Generator[Report, None, None]:
+        """Only Darknet's output counts as a sign of life, so that one that hangs is found out."""
+        self._child, reported_at = child, time.monotonic()
+        while (line := lines.get()).text is not None:
+            for report in self._hear(line.at, line.text):
+                if isinstance(report, Finished | Diverged):
+                    yield Files({"log.txt": self._output.log()})
+                    yield report
+                    return
+                yield report
+                reported_at = time.monotonic()
+            if time.monotonic() - reported_at > self._spec.pulse_s:
+                yield Alive()
+                reported_at = time.monotonic()
+        if not self._bad_rounds:
+            raise self._output.failure(child, self._setting.on_gpu)
+        yield Files({"log.txt": self._output.log()})
+        yield from self._diverged("the loss")
+
+    def _hear(self, at: float, text: str) -> Iterator[Report]:
+        heard = self._output.read(text)
+        if self._round_at is None and self._output.rate is not None:
+            self._round_at = at
+            yield self._started(self._output.rate)
+        if isinstance(heard, Round):
+            yield from self._trained(at, heard)
+        elif heard:
+            yield from self._saved(heard)
+
+    def _started(self, rate: float) -> Started:
+        setting = self._setting
+        if not math.isclose(rate, self._spec.learning_rate, rel_tol=_PRINTED_DIGITS):
+            raise RuntimeError(f"Darknet would apply a rate of {rate:g}, and not {self._spec.learning_rate:g}")
+        return self._tally.started("fp32", "darknet", setting.versions, setting.arguments)
+
+    def _trained(self, at: float, one: Round) -> Iterator[Report]:
+        spec, tally, began = self._spec, self._tally, self._round_at or at
+        if one.images % 2**32 != one.counter * self._batch % 2**32:
+            raise RuntimeError(f"Darknet counts {one.images:,} images at {one.counter:,}: its batch is not ours")
+        paused_s = sum(max(0, min(end, at) - max(start, began)) for start, end in self._pauses)
+        # Its loader makes up for a pause only in the round after.
+        disturbed = bool(paused_s) or any(end <= began for _, end in self._pauses)
+        self._pauses = [(start, end) for start, end in self._pauses if end > began]
+        seconds, steady = at - began - paused_s, self._rounds >= self._steady_from and not disturbed
+        self._saved_images = one.counter * self._batch // spec.layout.gpus
+        tally.add(min(self._saved_images, spec.schedule.images), self._batch, seconds, one.wait_s or 0, steady=steady)
+        self._round_at, self._rounds = at, self._rounds + 1
+        self._unsaved_s, self._since_snapshot_s = self._unsaved_s + seconds, self._since_snapshot_s + seconds
+        self._losses.append(one.loss)
+        self._bad_rounds = 0 if math.isfinite(one.loss) else self._bad_rounds + 1
+        used = [now - others for now, others in zip(tally.used_mib(), self._others_mib, strict=True)]
+        tally.see_memory(max(used) if used else self._child.resident_mib())
+        if self._bad_rounds >= _BAD_ROUNDS:
+            yield from self._diverged("the loss")
+        elif tally.images_seen // self._batch % self._interval == 0:
+            yield from self._progress()
+
+    def _progress(self) -> Iterator[Report]:
+        """Unless the last round has been reported."""
+        if self._losses:
+            spec, images = self._spec, self._tally.images_seen
+            rate = spec.schedule.learning_rate(spec.learning_rate, images)  # Darknet prints too few digits of it.
+            loss, self._losses = fmean(self._losses), []
+            yield self._tally.progress(images // self._batch, loss, rate, last=images == spec.schedule.images)
+
+    def _saved(self, name: str) -> Iterator[Report]:
+        spec, images, final = self._spec, self._tally.images_seen, "final" in name
+        if final and not self._rounds:
+            raise RuntimeError("Darknet trained nothing: it took its starting weights for the finished ones")
+        if final and images < spec.schedule.images:
+            raise RuntimeError(f"Darknet stopped at {images:,} of {spec.schedule.images:,} images")
+        if self._setting.timing_only:
+            yield from [Finished(b"")] * final
+        elif final:
+            yield from self._finished(name)
+        elif images < spec.schedule.images and self._since_snapshot_s:
+            yield from self._snapshot(name)
+        if name.removeprefix("net_")[0].isdigit():
+            (self._setting.folder / name).unlink(missing_ok=True)
+
+    def _snapshot(self, name: str) -> Iterator[Report]:
+        setting, images = self._setting, self._tally.images_seen
+        scoring = bool(self._points) and self._points[0] <= images
+        keeping = self._unsaved_s + self._since_snapshot_s > self._spec.checkpoint_s
+        self._since_snapshot_s = 0.0
+        if not (scoring or keeping) or not (content := self._content_of(name)):
+            return
+        with self._child.paused():
+            began, before = time.monotonic(), self._tally.used_mib()
+            yield from self._progress()
+            if not (weights := sound_weights(content, setting.architecture, setting.folder)):
+                yield from self._diverged("the weights")
+                return
+            if scoring:
+                self._points = [point for point in self._points if point > images]
+                yield from self._evaluated(weights)
+            if keeping:
+                self._unsaved_s = 0.0
+                yield self._tally.checkpoint(content)
+            # Scoring leaves a CUDA context of ours on a card.
+            changes = zip(self._others_mib, before, self._tally.used_mib(), strict=True)
+            self._others_mib = [others + now - then for others, then, now in changes]
+            self._pauses.append((began, time.monotonic()))
+
+    def _finished(self, name: str) -> Iterator[Report]:
+        setting = self._setting
+        if not (content := self._content_of(name)):
+            return
+        self._child.close()  # Some builds crash as they free their memory, so its exit tells nothing.
+        yield from self._progress()
+        if self._bad_rounds or not (weights := sound_weights(content, setting.architecture, setting.folder)):
+            yield from self._diverged("the loss or the weights")
+            return
+        yield from self._evaluated(weights)
+        test = None
+        if self._spec.score_test and (split := setting.dataset.test):
+            yield Alive(_SCORING_S_PER_IMAGE * len(split))
+            test = self._score(weights, split)
+        yield Finished(content, test=test)
+
+    def _content_of(self, name: str) -> bytes | None:
+        return await_file(self._setting.folder / name, self._setting.architecture, self._saved_images, self._child)
+
+    def _evaluated(self, weights: Weights) -> Iterator[Report]:
+        split = self._setting.dataset.val
+        yield Alive(_SCORING_S_PER_IMAGE * len(split))
+        began = time.monotonic()
+        score = self._score(weights, split)
+        yield Evaluated(self._tally.images_seen, score, time.monotonic() - began)
+
+    def _score(self, weights: Weights, split: Split) -> Score:
+        return score_of(self._setting.architecture, weights, split, self._spec.cpus, self._setting.on_gpu)
+
+    def _diverged(self, what: str) -> Iterator[Report]:
+        yield from self._progress()
+        yield Diverged(f"{what} became NaN or infinite by {self._tally.images_seen:,} images")

@@ -1,0 +1,1 @@
+"""What trainers that are other programs have in common."""

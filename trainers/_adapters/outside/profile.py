@@ -1,0 +1,39 @@
+"""Times a layout by the first seconds of a trial."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+
+from trainers._contract import Alive, Diverged, Evaluated, Profiled, Progress, Report, Started
+from trainers._meters.neighbours import card_is_shared
+
+RATE = 1e-9
+"""It costs the same as any other, and cannot diverge."""
+_WINDOWS, _WINDOW_S = 3, 1.0
+
+
+def profiled(trial: Generator[Report, None, None], uuids: Sequence[str]) -> Generator[Report, None, None]:
+    """The trial must report where its steady state begins, and often from there on."""
+    speeds: list[float] = []
+    opening = latest = eval_s = None
+    with closing(trial):
+        for report in trial:
+            match report:
+                case Alive() | Started():
+                    yield report
+                case Diverged():
+                    raise RuntimeError(f"at a rate of almost 0, {report.reason}")
+                case Evaluated():
+                    eval_s = report.eval_s
+                case Progress():
+                    latest = report
+                    if opening is None or report.images_per_s is None:
+                        opening = report
+                    elif (seconds := report.train_s - opening.train_s) >= _WINDOW_S:
+                        speeds.append((report.images_seen - opening.images_seen) / seconds)
+                        opening = report
+                        yield Alive()
+            if len(speeds) == _WINDOWS:
+                break
+    assert latest and latest.images_per_s
+    shared = any(map(card_is_shared, uuids))
+    yield Profiled(tuple(speeds or [latest.images_per_s]), (), latest.peak_memory_mib, latest.power_w, eval_s, shared)

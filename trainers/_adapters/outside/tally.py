@@ -1,0 +1,108 @@
+"""Adds up another program's speed, memory and energy, and words them as reports."""
+
+import platform
+import time
+from dataclasses import asdict
+
+import numpy as np
+
+from trainers._checkpoint import pack, unpack
+from trainers._contract import Checkpoint, Progress, Started
+from trainers._meters.nvml import GpuMonitor
+from trainers._meters.processor import processor_name
+from trainers._meters.totals import Totals
+
+
+class Tally:
+    """Close it to stop its monitors."""
+
+    def __init__(self, cards: tuple[str, ...], checkpoint: bytes | None) -> None:
+        self._monitors = [GpuMonitor(_uuid(card, index), index) for index, card in enumerate(cards)]
+        self._totals, self._peak_mib = Totals(), 0.0
+        self._since: tuple[float, float] | None = None
+        self.images_seen = 0
+        self.saved = b""
+        """The program's own file, from the checkpoint."""
+        if checkpoint:
+            arrays, values = unpack(checkpoint)
+            self.saved, self.images_seen = arrays["file"].tobytes(), values["images_seen"]
+            self._totals, self._peak_mib = Totals(**values["totals"]), values["peak_mib"]
+            for monitor in self._monitors[:1]:
+                monitor.add_energy(values["energy_j"] or 0)
+        self.uuids = [monitor.uuid for monitor in self._monitors if monitor.uuid]
+
+    def close(self) -> None:
+        for monitor in self._monitors:
+            monitor.close()
+
+    def started(self, precision: str, backend: str, versions: dict[str, str], arguments: dict[str, str]) -> Started:
+        monitors = self._monitors
+        for monitor in monitors:
+            monitor.images_seen = self.images_seen
+            monitor.start()
+        versions = {"python": platform.python_version(), **versions}
+        versions |= {"nvidia_driver": monitors[0].driver_version or "unknown"} if monitors else {}
+        name = " + ".join(sorted({monitor.name for monitor in monitors})) or processor_name()
+        memory = min(filter(None, (monitor.total_mib() for monitor in monitors)), default=None)
+        position = memory, self.images_seen, self._totals.train_s
+        return Started(name, precision, backend, versions, *position, arguments=arguments)
+
+    def used_mib(self) -> list[float]:
+        """Of each card, by all processes."""
+        return [monitor.used_mib() or 0 for monitor in self._monitors]
+
+    def see_memory(self, mib: float | None) -> None:
+        self._peak_mib = max(self._peak_mib, mib or 0)
+
+    def add(self, images_seen: int, images: int, seconds: float, wait_s: float, *, steady: bool) -> None:
+        """A window in which it trained on `images`, and came to `images_seen`."""
+        totals, self.images_seen = self._totals, images_seen
+        for monitor in self._monitors:
+            monitor.images_seen = images_seen
+        totals.train_s += seconds
+        if steady:
+            totals.images += images
+            totals.seconds += seconds
+            totals.wait_s += min(wait_s, seconds)
+        else:  # Nor does its energy count towards the power.
+            self._since = self._energy_now()
+
+    def progress(self, updates: int, loss: float, learning_rate: float, *, last: bool) -> Progress:
+        totals, before, now = self._totals, self._since, self._energy_now()
+        if before and now and totals.seconds:
+            totals.energy_j += now[0] - before[0]
+            totals.metered_s += now[1] - before[1]
+        self._since = now
+        return Progress(
+            images_seen=self.images_seen,
+            updates=updates,
+            loss=loss,
+            learning_rate=learning_rate,
+            train_s=totals.train_s,
+            images_per_s=totals.images_per_s,
+            data_wait_share=totals.data_wait_share,
+            peak_memory_mib=self._peak_mib or None,
+            power_w=totals.power_w,
+            energy_j=now[0] if now else None,
+            gpu_samples=tuple(sample for monitor in self._monitors for sample in monitor.drain(last=last)),
+        )
+
+    def checkpoint(self, file: bytes) -> Checkpoint:
+        values = {"images_seen": self.images_seen, "totals": asdict(self._totals), "peak_mib": self._peak_mib}
+        energy = self._energy_now()
+        content = pack({"file": np.frombuffer(file, np.uint8)}, values | {"energy_j": energy and energy[0]})
+        return Checkpoint(self.images_seen, content)
+
+    def _energy_now(self) -> tuple[float, float] | None:
+        """Of all cards together, and the time of the reading."""
+        joules = [monitor.energy_j() for monitor in self._monitors]
+        return (sum(filter(None, joules)), time.monotonic()) if joules and None not in joules else None
+
+
+def _uuid(card: str, index: int) -> str:
+    """A cluster names cards by number, and only CUDA knows which those are."""
+    if card.startswith("GPU-"):
+        return card
+    from trainers._meters.cuda import card_uuid
+
+    return card_uuid(index)

@@ -1,0 +1,59 @@
+"""Lays a dataset out as another program expects it: links to the images, and labels as we read them."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from trainers._data.dataset import Split
+from trainers._errors import bad_input
+from trainers._interface import Post
+
+FOLDER = "dataset"
+_LAYING_S_PER_IMAGE = 0.05
+
+
+def write_split(split: Split, images: Path, labels: Path, suffix: str | None = None) -> list[Path]:
+    """Returns the links. They are numbered, so that no name is one that a program would misread or meet twice."""
+    for folder in (images, labels):
+        folder.mkdir(parents=True, exist_ok=True)
+    links = []
+    for index, image in enumerate(split.images):
+        links.append(images / f"{index:08}{suffix or Path(image).suffix.lower()}")
+        links[-1].symlink_to(image)
+        rows = (f"{kind:.0f} {x:.7f} {y:.7f} {w:.7f} {h:.7f}\n" for kind, x, y, w, h in split.boxes_of(index).tolist())
+        (labels / f"{index:08}.txt").write_text("".join(rows))
+    return links
+
+
+def laying_s(splits: dict[str, Split]) -> float:
+    """Many times as long as it usually takes to write them and for a program to look them over."""
+    return _LAYING_S_PER_IMAGE * sum(map(len, splits.values()))
+
+
+def lay_out(folder: Path, write: Callable[[Path], None], *, anew: bool = False) -> None:
+    """`write` fills a folder. `folder` appears whole, and once however many processes ask for it."""
+    if anew:
+        shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (partial := Path(scratch, FOLDER)).mkdir()
+        try:
+            write(partial)
+        except PermissionError as error:
+            raise bad_input(folder.parent, None, "cannot hold links to the images", "Use another disk") from error
+        with suppress(OSError):  # Another process was first.
+            partial.rename(folder)
+
+
+@contextmanager
+def trial_folder(post: Post, write: Callable[[Path], None]) -> Iterator[Path]:
+    """A new folder for one attempt. In it, `FOLDER` leads to this machine's one layout of the dataset."""
+    lay_out(post.scratch / FOLDER, write)
+    with tempfile.TemporaryDirectory(prefix="trial-", dir=post.scratch, ignore_cleanup_errors=True) as folder:
+        Path(folder, FOLDER).symlink_to(Path(os.pardir, FOLDER))
+        yield Path(folder)

@@ -1,0 +1,1 @@
+"""`trainer: ultralytics`. Only `inside` imports Ultralytics, and that runs in processes of its own."""

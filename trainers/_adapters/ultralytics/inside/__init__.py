@@ -1,0 +1,1 @@
+"""Runs beside Ultralytics, in the child process that `launch` starts."""

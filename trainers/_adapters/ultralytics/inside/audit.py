@@ -1,0 +1,45 @@
+"""Reads from Ultralytics' trainer what it is about to do, and refuses what was not asked for."""
+
+import math
+from typing import Any
+
+import torch
+import ultralytics
+
+
+def applied(trainer: Any, asked: dict[str, Any], sizes: dict[str, int]) -> dict[str, str]:
+    """The arguments that decide an update, from the loader and the optimizer themselves. Call it before the first."""
+    groups, batch = trainer.optimizer.param_groups, trainer.train_loader.batch_size * max(1, trainer.world_size)
+    found = {
+        "batch": batch,
+        "nbs": batch * trainer.accumulate,
+        "optimizer": type(trainer.optimizer).__name__,
+        "lr0": min(group["initial_lr"] for group in groups),  # MuSGD has some groups at a multiple of it.
+        "weight_decay": max(group["weight_decay"] for group in groups),
+        "epochs": trainer.epochs,
+    }
+    for key, value in found.items():
+        if value != asked[key] and not (isinstance(value, float) and math.isclose(value, asked[key])):
+            raise RuntimeError(f"Ultralytics would train with {key}={value}, and not {asked[key]}")
+    for name, loader in (("train", trainer.train_loader), ("val", trainer.test_loader)):
+        check_size(loader, name, sizes)
+    return {key: str(asked[key]) for key in found}
+
+
+def check_size(loader: Any, split: str, sizes: dict[str, int]) -> None:
+    if (count := len(loader.dataset)) != sizes[split]:
+        raise RuntimeError(
+            f"Ultralytics takes only {count:,} of the {sizes[split]:,} {split} images. "
+            "It leaves out those under 10 pixels, and formats that it does not know: remove or convert them"
+        )
+
+
+def conditions(trainer: Any) -> dict[str, Any]:
+    versions = {"trainer": f"ultralytics {ultralytics.__version__}", "torch": torch.__version__}
+    if trainer.device.type == "cuda":
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    return {
+        "precision": ("bf16" if trainer.args.amp == "bf16" else "fp16") if trainer.amp else "fp32",
+        "backend": str(torch.distributed.get_backend()) if trainer.world_size > 1 else "ultralytics",
+        "versions": versions,
+    }

@@ -1,0 +1,21 @@
+"""Finds the boxes in a few pictures."""
+
+from typing import Any
+
+import torch
+from ultralytics import YOLO
+
+from trainers._adapters.ultralytics.inside.events import Events
+from trainers._data.images import read_image
+
+_LEAST_SCORE = 0.005
+
+
+def carry_out(order: dict[str, Any], events: Events) -> None:
+    model, detections = YOLO(order["weights"]), []
+    for path in order["paths"]:
+        picture = read_image(path, 3)[..., ::-1].copy()  # In BGR. It would read a path as a pattern.
+        results: Any = model.predict(picture, conf=_LEAST_SCORE, device="cpu", verbose=False)
+        boxes = results[0].boxes
+        detections.append(torch.cat([boxes.xywhn, boxes.conf[:, None], boxes.cls[:, None]], dim=1).tolist())
+    events.end("answer", detections=detections)

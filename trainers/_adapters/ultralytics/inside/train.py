@@ -1,0 +1,143 @@
+"""One rank of a training. Ultralytics runs its own loop, and its callbacks tell us of it."""
+
+import math
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from ultralytics import YOLO
+from ultralytics.utils import LOCAL_RANK, RANK
+from ultralytics.utils.torch_utils import strip_optimizer
+
+from trainers._adapters.ultralytics.inside import audit
+from trainers._adapters.ultralytics.inside.events import Events
+from trainers._adapters.ultralytics.inside.windows import Windows, peak_memory_mib
+
+
+def carry_out(order: dict[str, Any], events: Events) -> None:
+    arguments = dict(order["arguments"])
+    if RANK >= 0:
+        _meet_by_file(arguments["device"].split(","))
+    model, watcher = YOLO(arguments.pop("model")), _Watcher(order, events)
+    for name in (name for name in vars(_Watcher) if name.startswith("on_")):
+        model.add_callback(name, getattr(watcher, name))
+    model.train(**arguments)
+    if RANK > 0:
+        events.end("alive")
+    raise RuntimeError("Ultralytics stopped before its last epoch")
+
+
+def _meet_by_file(devices: list[str]) -> None:
+    """So that no port is opened for it. NCCL refuses two ranks on one card."""
+    initialize = dist.init_process_group
+
+    def by_file(backend: str, **options: Any) -> None:
+        store = dist.FileStore("meeting", int(os.environ["WORLD_SIZE"]))
+        initialize(backend if len(set(devices)) == len(devices) else "gloo", store=store, **options)
+
+    dist.init_process_group = by_file  # type: ignore[assignment]
+
+
+class _Watcher:
+    """Its `on_` methods are Ultralytics' callbacks. Only the first rank reports what went well."""
+
+    def __init__(self, order: dict[str, Any], events: Events) -> None:
+        self._order, self._events = order, events
+        self._begun = self._ended = -1
+        """The last epoch of each kind."""
+        self._unsaved_s = self._epoch_s = 0.0
+        self._heard_at = self._ended_at = time.monotonic()
+        self._score: dict[str, Any] | None = None
+
+    def on_train_start(self, trainer: Any) -> None:
+        if trainer.device.type == "cpu":
+            torch.set_num_threads(self._order["cpus"])
+        arguments = audit.applied(trainer, self._order["arguments"], self._order["sizes"])
+        self._send("started", arguments=arguments, **audit.conditions(trainer))
+        self._windows = Windows(trainer, self._order["sizes"]["train"], self._order["window_s"])
+
+    def on_train_epoch_start(self, trainer: Any) -> None:
+        """It begins an epoch again after it has halved the batch, or gone back to its last weights."""
+        if trainer.epoch == self._ended:
+            self._events.end("diverged", what="the validation's result")
+        if trainer.epoch == self._begun:
+            self._events.end("oom")
+        self._begun, self._epoch_s, self._score = trainer.epoch, 0.0, None
+
+    def on_train_batch_start(self, trainer: Any) -> None:
+        self._windows.batch_begins()
+
+    def on_train_batch_end(self, trainer: Any) -> None:
+        if figures := self._windows.batch_ends():
+            self._epoch_s += figures["seconds"]
+            self._send("trained", **figures)
+            if RANK <= 0 and not math.isfinite(figures["loss"]):
+                self._events.end("diverged", what="the loss")
+
+    def on_train_epoch_end(self, trainer: Any) -> None:
+        self._windows.hold()
+        self._ended, self._unsaved_s = trainer.epoch, self._unsaved_s + self._epoch_s
+        # Ultralytics would save them with zeros in the place of NaN.
+        if RANK <= 0 and (_is_last(trainer) or self._is_due) and not _is_finite(trainer.model, trainer.ema.ema):
+            self._events.end("diverged", what="the weights")
+        self._ended_at = time.monotonic()
+
+    def on_val_batch_end(self, validator: Any) -> None:
+        if time.monotonic() - self._heard_at > self._order["window_s"]:
+            self._send("alive")
+
+    def on_val_end(self, validator: Any) -> None:
+        box = validator.metrics.box
+        pairs = {
+            int(kind): (float(a), float(b)) for kind, a, b in zip(box.ap_class_index, box.ap50, box.ap, strict=True)
+        }
+        per_class = [pairs.get(kind) for kind in range(validator.nc)]
+        self._score = {"map50": float(box.map50), "map50_95": float(box.map), "per_class": per_class}
+
+    def on_fit_epoch_end(self, trainer: Any) -> None:
+        """It has validated, if it was to, and saved."""
+        seconds = time.monotonic() - self._ended_at
+        if self._score:
+            self._send("evaluated", score=self._score, seconds=seconds, memory_mib=peak_memory_mib(trainer.device))
+        if _is_last(trainer):
+            self._finish(trainer)
+        elif RANK <= 0 and self._is_due:
+            self._unsaved_s = 0.0
+            self._send("saved", file=shutil.copyfile(trainer.last, f"epoch-{trainer.epoch}.pt"))
+        self._windows.release(0 if self._score else seconds)
+
+    @property
+    def _is_due(self) -> bool:
+        """A checkpoint is, since it can make none within the next epoch."""
+        return bool(self._unsaved_s + self._epoch_s > self._order["checkpoint_s"])
+
+    def _finish(self, trainer: Any) -> None:
+        """Its own ending would validate the best epoch once more, which is not the one whose score we report."""
+        self._score = None
+        if self._order["score_test"]:
+            batch = trainer.test_loader.batch_size
+            loader = trainer.get_dataloader(trainer.data["test"], batch_size=batch, rank=LOCAL_RANK, mode="val")
+            audit.check_size(loader, "test", self._order["sizes"])
+            trainer.validator.dataloader = loader
+            trainer.validator(trainer)
+        if RANK > 0:
+            self._events.end("alive")
+        strip_optimizer(trainer.last)
+        self._events.end("finished", file=str(Path(trainer.last).absolute()), test=self._score)
+
+    def _send(self, event: str, **values: Any) -> None:
+        self._heard_at = time.monotonic()
+        if RANK <= 0:
+            self._events.send(event, **values)
+
+
+def _is_last(trainer: Any) -> bool:
+    return bool(trainer.epoch + 1 == trainer.epochs)
+
+
+def _is_finite(*networks: torch.nn.Module) -> bool:
+    return all(bool(values.isfinite().all()) for network in networks for values in network.state_dict().values())

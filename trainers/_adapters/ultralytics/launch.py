@@ -1,0 +1,64 @@
+"""Starts Ultralytics in a process of its own, and hears its events.
+
+The process reads one order from its standard input. Its standard output carries one event a line, both as JSON.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from trainers._adapters.outside.child import Child, Line
+from trainers._darknet.log import without_escapes
+
+Event = dict[str, Any]
+"""The key `event` names its kind."""
+
+_ROOT = Path(__file__).parents[3]
+_OF_A_GROUP = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+_LOG_BYTES, _SHOWN_LINES = 2**20, 12
+
+
+def start(order: Mapping[str, Any], folder: Path, log: Path, lines: SimpleQueue[Line], **variables: str) -> Child:
+    paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), str(_ROOT)]
+    environment = {name: value for name, value in os.environ.items() if name not in _OF_A_GROUP}
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
+    command = [sys.executable, "-P", "-m", f"{__package__}.inside"]
+    return Child(command, folder, environment | variables, lines, errors=log, answer=json.dumps(order).encode())
+
+
+def ask(order: Mapping[str, Any]) -> Event:
+    """For an order that has one answer, and needs no GPU."""
+    lines = SimpleQueue[Line]()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        log = Path(scratch, "log.txt")
+        with closing(start(order, Path(scratch), log, lines, CUDA_VISIBLE_DEVICES="")):
+            while not (event := event_of(lines.get(), log)):
+                pass
+            return event
+
+
+def event_of(line: Line, log: Path) -> Event | None:
+    """Raises if the process has failed. None for a line that is no event."""
+    if line.text is None:
+        tail = read_log(log).splitlines()[-_SHOWN_LINES:]
+        raise RuntimeError("\n".join([*tail, f"Ultralytics {line.child.ending} before it had finished"]))
+    if not line.text.startswith('{"event"'):
+        return None
+    event: Event = json.loads(line.text)
+    if event["event"] == "failed":
+        raise RuntimeError(f"Ultralytics failed:\n{event['traceback']}")
+    return event
+
+
+def read_log(log: Path) -> str:
+    """Its end, with each progress bar as it was left."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+        lines = file.read().decode(errors="replace").split("\n")
+    return without_escapes("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))

@@ -1,0 +1,166 @@
+"""Reads a sweep's input for Ultralytics, starts that for each trial, and words its command for the winner."""
+
+import hashlib
+import shlex
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from trainers._adapters import Sources
+from trainers._adapters.outside import profile as profiling
+from trainers._adapters.outside.tally import Tally
+from trainers._adapters.outside.tree import FOLDER, lay_out, laying_s, trial_folder
+from trainers._adapters.ultralytics.arguments import Arguments, Recipe, device_argument, words
+from trainers._adapters.ultralytics.inputs import DATA, reads_as_we_do, write_dataset
+from trainers._adapters.ultralytics.installation import TESTED, dotted, installed_version
+from trainers._adapters.ultralytics.launch import ask
+from trainers._adapters.ultralytics.reading import ModelFile, read_recipe
+from trainers._adapters.ultralytics.trial import UltralyticsTrial
+from trainers._contract import Alive, Baseline, Device, Files, Layout, Report, Scope, TrialSpec
+from trainers._data.reading import read_dataset
+from trainers._errors import changed, located
+from trainers._interface import Abilities, Choice, Handover, Post, Trainer, choosing_cards
+from trainers._paths import absolute
+from trainers._yaml import YamlFile
+
+_FOR_TRIALS = {"save_dir": "run", "save": True, "save_period": -1, "plots": False, "patience": 0}
+_WINDOW_S, _PROFILE_WINDOW_S, _PROFILE_EPOCHS = 10.0, 1.0, 10_000
+_CAVEATS = (
+    "Speed, memory and mAP are Ultralytics' own. The mAP is the last epoch's, and not that of its best one.",
+    "Ultralytics clips the summed gradient at a norm of 10, ends each epoch on a short batch, and accumulates less "
+    "during warm-up. So some updates are smaller than the layout and rate say; the trials include that.",
+)
+
+
+def read(sources: Sources) -> "Ultralytics":
+    file, version = sources.file, installed_version(sources.file)
+    dataset = read_dataset(sources.data)
+    reading = read_recipe(sources, dataset)
+    recipe, arguments, warnings = reading.recipe, reading.recipe.arguments, []
+    optimizer = f"{arguments['optimizer']} at lr0={arguments['lr0']:g}"
+    if reading.was_auto and (line := file.node("recipe", "lr0") and file.line("recipe", "lr0")):
+        text = f"with optimizer: auto, Ultralytics ignores lr0 and takes {optimizer}. Name an optimizer to use yours"
+        warnings.append(located(file.path, line, text))
+    if version[:2] > TESTED[:2]:
+        text = f"this is Ultralytics {dotted(version)}, and the adapter was tested with {dotted(TESTED)}"
+        warnings.append(located(file.path, file.line("trainer"), text))
+    name, files = Path(reading.model.place).name, {"model_sha256": reading.model, "weights_sha256": reading.weights}
+    return Ultralytics(
+        abilities=Abilities(
+            outside=True, program="Ultralytics", recipe_file="best.yaml", weights_file="best.pt", darknet_files=False
+        ),
+        dataset=dataset,
+        schedule=recipe.schedule,
+        evaluations=arguments["epochs"] if arguments["val"] else 1,
+        text=yaml.safe_dump({"model": name} | arguments, sort_keys=False),
+        fingerprints={
+            key: hashlib.sha256(one.content).hexdigest() for key, one in files.items() if one and one.content
+        },
+        warnings=tuple(warnings),
+        description=(
+            ("Network", f"{name}, {reading.parameters:,} parameters, imgsz {arguments['imgsz']}"),
+            ("Optimizer", optimizer + ", which optimizer: auto chose" * reading.was_auto),
+            ("Ultralytics", dotted(version)),
+        ),
+        caveats=_CAVEATS,
+        epoch=recipe.epoch,
+        evaluation_period=recipe.epoch if arguments["val"] else None,
+        recipe=recipe,
+        model=reading.model,
+        weights=reading.weights,
+        data=absolute(sources.data) if reads_as_we_do(dataset, sources.data) else None,
+        file=file,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ultralytics(Trainer):
+    recipe: Recipe
+    model: ModelFile
+    weights: ModelFile | None
+    data: str | None
+    """The user's dataset file, if Ultralytics gets the same from it as we do."""
+    file: YamlFile
+
+    def baseline(self, gpus: int) -> Baseline:
+        return self.recipe.baseline(gpus)
+
+    def rank_limit(self, device: Device) -> tuple[int, str] | None:
+        return (1, "on the CPU Ultralytics has room for one rank") if device == "cpu" else None
+
+    def refusal(self, layout: Layout) -> str | None:
+        too_large = layout.global_batch // layout.subdivisions > self.recipe.epoch
+        return "Ultralytics would cut the batch to the dataset's size" if too_large else None
+
+    def train(self, spec: TrialSpec, post: Post, checkpoint: bytes | None = None) -> Generator[Report, None, None]:
+        with closing(Tally(post.cards, checkpoint)) as tally:
+            yield from self._run(spec, post, tally, _WINDOW_S)
+
+    def profile(self, spec: TrialSpec, post: Post, scope: Scope) -> Generator[Report, None, None]:
+        schedule = replace(spec.schedule, images=_PROFILE_EPOCHS * self.recipe.epoch, warmup=0)
+        spec = replace(spec, learning_rate=profiling.RATE, schedule=schedule)
+        with closing(Tally(post.cards, None)) as tally:
+            yield from profiling.profiled(self._run(spec, post, tally, _PROFILE_WINDOW_S), tally.uuids)
+
+    def detect(self, weights: Path, paths: Sequence[str]) -> list[np.ndarray]:
+        answer = ask({"task": "predict", "weights": absolute(weights), "paths": list(paths)})
+        return [np.array(rows, np.float32).reshape(-1, 6) for rows in answer["detections"]]
+
+    def recipe_of(self, winner: Choice) -> str:
+        note = f"# For `yolo train cfg=`, beside model, data and device. Scaled by yolosweep, {winner.origin}.\n"
+        return note + yaml.safe_dump(self._arguments_of(winner), sort_keys=False)
+
+    def handover(self, winner: Choice, folder: Path, devices: Sequence[int] | None) -> Handover:
+        gpus = winner.layout.gpus * (winner.device == "cuda")
+        places = {"model": self.model.place, "data": self.data or absolute(folder / DATA)}
+        places |= {"pretrained": self.weights.place} if self.weights else {}
+        arguments = self._arguments_of(winner) | places | {"device": device_argument(gpus)}
+        caveats = [
+            "It keeps its best epoch, and may stop early by patience; the trials did neither.",
+            "With MLflow installed it logs there by itself, unless you run `yolo settings mlflow=False`.",
+        ]
+        if not self.data:
+            caveats.append(
+                "It reads the trials' layout of the dataset, since Ultralytics would read yours differently."
+            )
+        command = [*choosing_cards(devices, gpus), "yolo", "train", *words(places | arguments)]
+        return Handover(shlex.join(command), caveats)
+
+    def furnish(self, folder: Path) -> None:
+        if not self.data:
+            lay_out(folder / FOLDER, partial(write_dataset, self.dataset), anew=True)
+
+    def changes_from(self, text: str) -> Iterator[str]:
+        before, now = yaml.safe_load(text), yaml.safe_load(self.text)
+        for key in before | now:
+            if before.get(key) != now.get(key):
+                line = self.file.line("cfg") if key == "model" else self.file.line("recipe", key)
+                yield located(self.file.path, line, changed(key, before.get(key), now.get(key)))
+
+    def _arguments_of(self, winner: Choice) -> Arguments:
+        schedule = self.schedule.warmed(winner.warmup_factor)
+        return self.recipe.scaled(winner.layout, winner.learning_rate, schedule, winner.cpus, winner.seed)
+
+    def _run(self, spec: TrialSpec, post: Post, tally: Tally, window_s: float) -> Generator[Report, None, None]:
+        yield Alive(laying_s(self.dataset.splits))
+        with trial_folder(post, partial(write_dataset, self.dataset)) as folder:
+            arguments = self.recipe.scaled(spec.layout, spec.learning_rate, spec.schedule, spec.cpus, spec.seed)
+            arguments |= {"model": self.model.written(folder, "model"), "data": DATA, **_FOR_TRIALS}
+            arguments |= {"pretrained": self.weights.written(folder, "weights")} if self.weights else {}
+            yield Files({"arguments.yaml": yaml.safe_dump(arguments, sort_keys=False).encode()})
+            yield Alive(laying_s(self.dataset.splits))
+            yield from UltralyticsTrial(
+                spec=spec,
+                arguments=arguments,
+                folder=folder,
+                cards=post.cards,
+                sizes={name: len(split) for name, split in self.dataset.splits.items()},
+                rate_per_lr0=self.recipe.rate_per_lr0(spec.layout),
+                window_s=window_s,
+                tally=tally,
+            ).run()

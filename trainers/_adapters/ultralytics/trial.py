@@ -1,0 +1,99 @@
+"""Runs one training in Ultralytics, with a process for each GPU, and turns their events into reports."""
+
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from trainers._adapters.outside.child import Line
+from trainers._adapters.outside.tally import Tally
+from trainers._adapters.ultralytics.arguments import Arguments
+from trainers._adapters.ultralytics.launch import Event, event_of, read_log, start
+from trainers._contract import Alive, Diverged, Evaluated, Files, Finished, Report, Score, TrialSpec
+from trainers._errors import OutOfMemory
+
+_RESUMED = "resumed.pt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UltralyticsTrial:
+    spec: TrialSpec
+    arguments: Arguments
+    """All but the device."""
+    folder: Path
+    cards: tuple[str, ...]
+    sizes: dict[str, int]
+    """Each split's images."""
+    rate_per_lr0: int
+    window_s: float
+    """The longest time between two reports of progress, unless one batch takes longer."""
+    tally: Tally
+
+    def run(self) -> Generator[Report, None, None]:
+        lines, size = SimpleQueue[Line](), self.spec.layout.gpus
+        order = self._order()
+        # Ultralytics' own launcher would hide the ranks' callbacks and errors from us.
+        with ExitStack() as stack:
+            logs = {}
+            for rank in range(size):
+                variables = {"CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(self.cards)), "OMP_NUM_THREADS": "1"}
+                variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)} if size > 1 else {}
+                log = self.folder / f"{rank}.log"
+                logs[stack.enter_context(closing(start(order, self.folder, log, lines, **variables)))] = log
+            while True:
+                line = lines.get()
+                if not (event := event_of(line, logs[line.child])):
+                    continue
+                if event["event"] in ("finished", "diverged"):
+                    break
+                yield from self._reports_of(event)
+        yield Files({"log.txt": read_log(self.folder / "0.log").encode()})
+        if event["event"] == "diverged":
+            yield Diverged(f"{event['what']} became NaN or infinite by {self.tally.images_seen:,} images")
+        else:
+            yield Finished((self.folder / event["file"]).read_bytes(), test=event["test"] and _score(event["test"]))
+
+    def _order(self) -> dict[str, Any]:
+        spec, distinct = self.spec, list(dict.fromkeys(self.cards))
+        arguments = self.arguments | {"device": ",".join(str(distinct.index(card)) for card in self.cards) or "cpu"}
+        if self.tally.saved:
+            (self.folder / _RESUMED).write_bytes(self.tally.saved)
+            arguments |= {"model": _RESUMED, "resume": _RESUMED}
+        return {
+            "task": "train",
+            "arguments": arguments,
+            "sizes": self.sizes,
+            "cpus": spec.cpus,
+            "window_s": min(self.window_s, spec.pulse_s),
+            "checkpoint_s": spec.checkpoint_s,
+            "score_test": spec.score_test and "test" in self.sizes,
+        }
+
+    def _reports_of(self, event: Event) -> Iterator[Report]:
+        tally = self.tally
+        match event["event"]:
+            case "started":
+                yield tally.started(event["precision"], event["backend"], event["versions"], event["arguments"])
+            case "trained":
+                seen = event["images_seen"]
+                tally.add(seen, seen - tally.images_seen, event["seconds"], event["wait_s"], steady=event["steady"])
+                tally.see_memory(event["memory_mib"])
+                rate, last = event["lr"] * self.rate_per_lr0, seen == self.spec.schedule.images
+                yield tally.progress(event["updates"], event["loss"], rate, last=last)
+            case "evaluated":
+                tally.see_memory(event["memory_mib"])
+                yield Evaluated(tally.images_seen, _score(event["score"]), event["seconds"])
+            case "saved":
+                content = (path := self.folder / event["file"]).read_bytes()
+                path.unlink()
+                yield tally.checkpoint(content)
+            case "oom":
+                raise OutOfMemory(f"Ultralytics ran out of {'GPU ' * bool(self.cards)}memory")
+            case _:
+                yield Alive()
+
+
+def _score(values: dict[str, Any]) -> Score:
+    return Score(values["map50"], values["map50_95"], tuple(pair and tuple(pair) for pair in values["per_class"]))

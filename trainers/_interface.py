@@ -1,0 +1,160 @@
+"""What the search may ask of a trainer. Nothing here needs PyTorch."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainers._contract import Baseline, Device, Execution, Layout, Report, Scope, TrialSpec
+from trainers._darknet.schedule import Schedule
+from trainers._data.dataset import Dataset
+
+if TYPE_CHECKING:
+    from trainers._loop.ranks import Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """A sweep's record keeps these. The defaults are the native trainer's, and hold for a record without them."""
+
+    devices: Sequence[Device] = ("cuda", "cpu")
+    outside: bool = False
+    """It is another program, which the first rank runs on all of a trial's devices. Those lie on one machine.
+
+    The command that it hands over is then the one that was measured, and takes the place of `yolosweep train`.
+    """
+    program: str = "Darknet"
+    """What runs the command that it hands over."""
+    recipe_file: str = "best.cfg"
+    weights_file: str = "best.weights"
+    darknet_files: bool = True
+    """Those two are in Darknet's formats, so `eval`, `export` and MLflow's model can use them."""
+
+    @property
+    def weights_suffix(self) -> str:
+        return Path(self.weights_file).suffix
+
+
+@dataclass(frozen=True)
+class Post:
+    """Where a rank works."""
+
+    cards: tuple[str, ...]
+    """The trial's on this machine, as entries of CUDA_VISIBLE_DEVICES. Empty on the CPU."""
+    scratch: Path
+    """A folder that the ranks of one run share on this machine. It may not exist yet."""
+    group: "Group | None" = None
+    """None for an `outside` trainer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    layout: Layout
+    learning_rate: float
+    warmup_factor: float
+    origin: str
+    """The clause that says which trial it was."""
+    device: Device
+    cpus: int
+    """Per rank."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class Handover:
+    command: str
+    """For a shell. It trains the winner to the recipe's whole length."""
+    caveats: list[str]
+    """Sentences on where that departs from what was measured."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer(ABC):
+    """The user's recipe, read and checked, with the means to train it. It is sent to the ranks as it is."""
+
+    abilities: Abilities
+    dataset: Dataset
+    schedule: Schedule
+    """The recipe's whole length."""
+    evaluations: int
+    """How many of the evaluations that it times a whole training has."""
+    text: str
+    """The recipe, in the format of `abilities.recipe_file`."""
+    fingerprints: dict[str, str]
+    """Of its other input, by name."""
+    warnings: tuple[str, ...]
+    description: tuple[tuple[str, str], ...]
+    """Headings and what `check` says under them."""
+    caveats: tuple[str, ...] = ()
+    """Sentences that hold for every verdict."""
+    epoch: int | None = None
+    """The images of one, if it can train only whole epochs."""
+    evaluation_period: int | None = None
+    """In images, if it evaluates by a rule of its own and not where a spec asks."""
+    gradient_bytes: int | None = None
+    """If its ranks add up that much once an update, so that more of them can be predicted."""
+
+    @abstractmethod
+    def baseline(self, gpus: int) -> Baseline:
+        """The recipe as it runs on that many."""
+
+    @abstractmethod
+    def train(self, spec: TrialSpec, post: Post, checkpoint: bytes | None = None) -> Generator[Report, None, None]:
+        """`Started`, and in the end `Finished` or `Diverged`; or raises `OutOfMemory`. Closing it stops the trial.
+
+        `checkpoint` is the content of one that this trial reported before.
+        """
+
+    @abstractmethod
+    def profile(self, spec: TrialSpec, post: Post, scope: Scope) -> Generator[Report, None, None]:
+        """`Started` and then `Profiled`, or raises `OutOfMemory`."""
+
+    @abstractmethod
+    def detect(self, weights: Path, paths: Sequence[str]) -> list[np.ndarray]:
+        """Each picture's `Detections`, on the CPU, by the weights of a finished trial."""
+
+    @abstractmethod
+    def recipe_of(self, winner: Choice) -> str:
+        """`text`, edited to the winner at the recipe's whole length."""
+
+    @abstractmethod
+    def handover(self, winner: Choice, folder: Path, devices: Sequence[int] | None) -> Handover:
+        """`folder` holds the recipe's file. `devices` are the sweep's cards, as nvidia-smi numbers them."""
+
+    @abstractmethod
+    def changes_from(self, text: str) -> Iterator[str]:
+        """Where the recipe differs from an earlier `text`, with file and line."""
+
+    def furnish(self, folder: Path) -> None:  # noqa: B027
+        """Writes what else the handover's command needs."""
+
+    def rank_limit(self, device: Device) -> tuple[int, str] | None:
+        """The most ranks of one trial, and a clause that says why."""
+        return None
+
+    def refusal(self, layout: Layout) -> str | None:
+        """A clause that says why it cannot train that."""
+        return None
+
+    def execution(self, layouts: Collection[Layout], trials: int, images: float) -> Execution:
+        """What repays on GPUs, for that many trials of that many images each. The length may be infinite."""
+        return "eager"
+
+    def resized(self, images: int) -> Schedule:
+        """The schedule of a trial of at least that length."""
+        return self.schedule.resized(math.ceil(images / self.epoch) * self.epoch if self.epoch else images)
+
+    def snapped(self, schedule: Schedule, layout: Layout) -> Schedule:
+        """As it will be trained."""
+        return schedule if self.epoch else schedule.snapped(layout.global_batch)
+
+
+def choosing_cards(devices: Sequence[int] | None, gpus: int) -> list[str]:
+    """The variables before a command that keep it to the first `gpus` of `devices`. CUDA counts the fastest first."""
+    if not devices or not gpus:
+        return []
+    return ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(map(str, devices[:gpus]))}"]
