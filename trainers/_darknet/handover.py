@@ -18,7 +18,7 @@ def darknet_command(
     data: str, cfg: str, weights: str | None, gpus: int, fork: Fork, devices: Sequence[int] | None = None
 ) -> str:
     """For a shell. `devices` are cards as nvidia-smi numbers them, of which the first `gpus` are used."""
-    arguments = training_arguments(data, cfg, weights if _takes(weights, fork) else None, gpus, "-map")
+    arguments = training_arguments(data, cfg, weights if _takes(weights, fork) else None, gpus, "-map", "-dont_show")
     return shlex.join([*choosing_cards(devices, gpus), "darknet", *arguments])
 
 
@@ -29,7 +29,7 @@ def training_arguments(
     files = [f"./{name}" if name.startswith("-") else name for name in (data, cfg, weights) if name]
     cards = ["-gpus", ",".join(map(str, range(gpus)))] if gpus else []
     # Weights carry a count of images. Without -clear, Darknet would skip that much of the schedule, or all of it.
-    return ["detector", "train", *files, *cards, *flags, "-dont_show", *(["-clear"] if weights and clear else [])]
+    return ["detector", "train", *files, *cards, *flags, *(["-clear"] if weights and clear else [])]
 
 
 def darknet_caveats(

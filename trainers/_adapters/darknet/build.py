@@ -40,6 +40,11 @@ class Build:
     def name(self) -> str:
         return _NAMES[self.lineage]
 
+    @property
+    def flags(self) -> list[str]:
+        """They keep it from opening a window. The original opens none, and would take them for its weights."""
+        return [] if self.lineage == "original" else ["-dont_show"]
+
     def __str__(self) -> str:
         parts = f"GPU and {'cuDNN' if self.cudnn else 'no cuDNN'}" if self.gpu else "no GPU and no cuDNN"
         return f"{self.path} is {' '.join(filter(None, [self.name, self.version]))}, built with {parts}"

@@ -94,11 +94,11 @@ class Darknet(CfgTrainer):
         caveats, before = ["It was timed without -map, whose evaluations would add to the time."], ""
         if self._gaps:
             before = f"cd {shlex.quote(str(folder.absolute()))} && "
-            arguments = training_arguments(DATA, cfg, absolute(weights) if weights else None, gpus)
+            arguments = training_arguments(DATA, cfg, absolute(weights) if weights else None, gpus, *self.build.flags)
             caveats.append(f"It reads the trials' layout of the dataset, and not yours: {'; '.join(self._gaps)}.")
         else:
             data, start = os.path.normpath(self.data_path), os.path.normpath(weights) if weights else None
-            arguments = training_arguments(data, str(folder / cfg), start, gpus)
+            arguments = training_arguments(data, str(folder / cfg), start, gpus, *self.build.flags)
         return Handover(before + shlex.join([*choosing_cards(devices, gpus), self.build.path, *arguments]), caveats)
 
     @property
@@ -135,7 +135,7 @@ class Darknet(CfgTrainer):
         if start:
             (folder / _START).write_bytes(start)
         period = saving_period(spec)
-        flags = ["-saveweights", str(period)] if self.build.lineage == "hank" else []
+        flags = [*self.build.flags, *(["-saveweights", str(period)] if self.build.lineage == "hank" else [])]
         gpus = layout.gpus * self.build.gpu
         command = [
             self.build.path,

@@ -25,7 +25,7 @@ class Tally:
         """The program's own file, from the checkpoint."""
         if checkpoint:
             arrays, values = unpack(checkpoint)
-            self.saved, self.images_seen = arrays["file"].tobytes(), values["images_seen"]
+            self.saved, self.images_seen = arrays["saved"].tobytes(), values["images_seen"]
             self._totals, self._peak_mib = Totals(**values["totals"]), values["peak_mib"]
             for monitor in self._monitors[:1]:
                 monitor.add_energy(values["energy_j"] or 0)
@@ -90,7 +90,7 @@ class Tally:
     def checkpoint(self, file: bytes) -> Checkpoint:
         values = {"images_seen": self.images_seen, "totals": asdict(self._totals), "peak_mib": self._peak_mib}
         energy = self._energy_now()
-        content = pack({"file": np.frombuffer(file, np.uint8)}, values | {"energy_j": energy and energy[0]})
+        content = pack({"saved": np.frombuffer(file, np.uint8)}, values | {"energy_j": energy and energy[0]})
         return Checkpoint(self.images_seen, content)
 
     def _energy_now(self) -> tuple[float, float] | None:

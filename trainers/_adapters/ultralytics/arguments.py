@@ -53,7 +53,7 @@ class Recipe:
             "lr0": lr0,
             "weight_decay": tidy(own["weight_decay"] * decayed_images / own["nbs"]),
             "warmup_epochs": tidy(self._warmup_epochs * schedule.warmup / whole.warmup) if whole.warmup else 0.0,
-            "warmup_bias_lr": tidy(own["warmup_bias_lr"] * lr0 / own["lr0"]),
+            "warmup_bias_lr": min(1.0, tidy(own["warmup_bias_lr"] * lr0 / own["lr0"])),
             "close_mosaic": round(min(own["close_mosaic"], own["epochs"]) * epochs / own["epochs"]),
             "workers": min(own["workers"], cpus),
             "seed": seed % _SEEDS,

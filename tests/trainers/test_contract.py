@@ -1,0 +1,146 @@
+"""What the search relies on, asked of every trainer. Each runs on a GPU if it can."""
+
+import math
+import pickle
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from tests.adapters import SIZES, needs_darknet, needs_ultralytics, only, spec_for, trainer_of, with_arguments
+from trainers._adapters import KINDS
+from trainers._contract import (
+    Alive,
+    Checkpoint,
+    Diverged,
+    Evaluated,
+    Files,
+    Finished,
+    Layout,
+    Profiled,
+    Progress,
+    Started,
+)
+from trainers._interface import Choice, Post
+from trainers._loop.ranks import Group
+from trainers._meters.cuda import card_uuid
+
+_NEEDS = {"darknet": [needs_darknet], "ultralytics": [needs_ultralytics]}
+TRAINERS = [
+    pytest.param(name, marks=[*_NEEDS.get(name, []), pytest.mark.xdist_group(f"contract-{name}")]) for name in KINDS
+]
+_SCALED = ("batch=", "subdivisions=", "learning_rate=", "max_batches=")
+IMAGES = 10 * SIZES["train"]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=TRAINERS)
+def subject(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    trainer = pickle.loads(pickle.dumps(trainer_of(folder, request.param)))  # As a rank gets it.
+    on_gpu = torch.cuda.is_available() and "cuda" in trainer.abilities.devices
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    group = None if trainer.abilities.outside else Group.join(folder / "rendezvous", 0, 1, device)
+    post = Post((card_uuid(0),) if on_gpu else (), folder / "scratch", group)
+    yield SimpleNamespace(name=request.param, trainer=trainer, post=post, folder=folder, device=device.type)
+    if group:
+        group.leave()
+
+
+@pytest.fixture(scope="module")
+def whole(subject):
+    """With two accumulated passes, and a checkpoint whenever it can make one."""
+    # The original Darknet saves only at every hundredth update.
+    spec = spec_for(subject.trainer, (1, 8, 2), evaluate_at=(800,), checkpoint_s=0, score_test=True)
+    return SimpleNamespace(spec=spec, reports=list(subject.trainer.train(spec, subject.post)))
+
+
+def facts(reports):
+    return [report for report in reports if not isinstance(report, Alive | Files)]
+
+
+def test_a_trial_starts_counts_its_images_and_ends_on_a_score(subject, whole):
+    started, *_, last, finished = facts(whole.reports)
+    progress = only(whole.reports, Progress)
+    assert (type(started), type(last), type(finished)) == (Started, Evaluated, Finished)
+    assert started.images_seen == 0
+    assert started.versions["trainer"]
+    counts = [report.images_seen for report in progress]
+    assert counts == sorted(set(counts))
+    assert counts[-1] == last.images_seen == IMAGES
+    assert 0 < progress[-1].loss < max(report.loss for report in progress)
+    assert progress[-1].updates >= IMAGES // 8
+    assert 0.5 < max(report.learning_rate for report in progress) / whole.spec.learning_rate <= 1 + 1e-9
+    assert progress[-1].images_per_s >= 0.5 * IMAGES / progress[-1].train_s
+    assert progress[-1].peak_memory_mib > 0 or subject.device == "cpu"
+    assert (progress[-1].energy_j is not None) == (subject.device == "cuda")
+
+
+def test_it_scores_soon_after_each_point_and_on_the_test_split(whole):
+    evaluations = only(whole.reports, Evaluated)
+    assert any(800 <= report.images_seen < 800 + SIZES["train"] for report in evaluations)
+    for score in (evaluations[-1].score, whole.reports[-1].test):
+        assert 0 < score.map50_95 < score.map50 <= 1
+        assert score.map50 == pytest.approx(sum(pair[0] for pair in score.per_class) / 3)
+    assert whole.reports[-1].test != evaluations[-1].score
+
+
+def test_it_goes_on_from_a_checkpoint(subject, whole):
+    checkpoint = [report for report in only(whole.reports, Checkpoint) if report.images_seen < IMAGES][-1]
+    reports = facts(subject.trainer.train(whole.spec, subject.post, checkpoint.content))
+    before, progress = only(whole.reports, Progress), only(reports, Progress)
+    assert reports[0].images_seen == checkpoint.images_seen >= 800
+    assert checkpoint.images_seen < progress[0].images_seen <= progress[-1].images_seen == IMAGES
+    assert progress[0].train_s > reports[0].train_s > 0
+    assert progress[-1].learning_rate == pytest.approx(before[-1].learning_rate)
+    # From new weights, the last sixth of the schedule would learn next to nothing.
+    assert reports[-2].score.map50 > only(whole.reports, Evaluated)[-1].score.map50 / 3 > 0
+    assert isinstance(reports[-1], Finished)
+
+
+def test_its_weights_find_boxes(subject, whole):
+    (path := subject.folder / subject.trainer.abilities.weights_file).write_bytes(whole.reports[-1].weights)
+    detections = subject.trainer.detect(path, subject.trainer.dataset.val.images[:3])
+    assert len(detections) == 3
+    for rows in detections:
+        assert len(rows)
+        assert ((rows[:, 4] > 0) & (rows[:, 4] <= 1) & (abs(rows[:, 0] - 0.5) < 0.6)).all()
+        assert set(rows[:, 5]) <= {0, 1, 2}
+
+
+def test_nan_is_reported_and_not_trained_through(subject):
+    trainer, factor = subject.trainer, 1e30
+    if subject.name == "ultralytics":  # It takes no rate above 1, and clips the gradient.
+        trainer, factor = with_arguments(trainer, box=1e39), 1
+    reports = list(trainer.train(spec_for(trainer, lr_factor=factor), subject.post))
+    assert isinstance(reports[-1], Diverged)
+    assert not only(reports, Finished)
+    assert max([report.images_seen for report in only(reports, Progress)], default=0) < IMAGES
+
+
+def test_a_profile_gives_speeds_and_leaves_no_process(subject):
+    before = set(psutil.Process().children(recursive=True))
+    started, profiled = facts(subject.trainer.profile(spec_for(subject.trainer), subject.post, "speed"))
+    assert (type(started), type(profiled)) == (Started, Profiled)
+    assert profiled.images_per_s
+    assert all(0 < speed < math.inf for speed in profiled.images_per_s)
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert not list(subject.post.scratch.glob("trial-*"))
+
+
+def test_the_winners_recipe_holds_its_settings_at_the_whole_length(subject):
+    trainer, layout = subject.trainer, Layout(1, 32, 2)
+    choice = Choice(layout=layout, learning_rate=0.003, warmup_factor=1, origin="", device="cpu", cpus=1, seed=0)
+    text = trainer.recipe_of(choice)
+    assert list(trainer.changes_from(text))
+    assert not list(trainer.changes_from(trainer.text))
+    if subject.name == "ultralytics":
+        again = trainer_of(subject.folder, subject.name, **dict(line.split(": ") for line in text.splitlines()[1:-1]))
+    else:
+        values = dict(line.split("=") for line in text.splitlines() if line.startswith(_SCALED))
+        again = trainer_of(subject.folder, subject.name, **values)
+    assert again.baseline(1) == replace(trainer.baseline(1), layout=layout, learning_rate=0.003)
+    assert again.schedule.images == trainer.schedule.images
+    assert trainer.handover(choice, subject.folder, None).command

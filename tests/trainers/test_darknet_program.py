@@ -1,0 +1,131 @@
+"""Darknet's traps. A script stands in for the builds that need a GPU; the contract and a sweep run a real one."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from search._inputs import read_inputs
+from tests.adapters import needs_darknet, only, spec_for, trainer_of, write_project
+from tests.search.commands import wait_for
+from tests.support import ROOT
+from trainers._adapters.darknet.build import inspect
+from trainers._contract import Diverged, Layout, Progress
+from trainers._errors import InputError, OutOfMemory
+from trainers._interface import Choice, Post
+from trainers._meters.cuda import card_uuid
+
+GPU_BANNER = " CUDA-version: 13000 (13000), cuDNN: 9.19.0, GPU count: 2  \n OpenCV isn't used \nNot an option: version"
+RATE = "Learning Rate: 0.002, Momentum: 0.9, Decay: 0.0005"
+
+
+def script(folder, banner, training=""):
+    """It prints `training` and exits, whatever it is asked to train."""
+    (folder / "banner").write_text(f"{banner}\n")
+    (folder / "training").write_text(f"{training}\n")
+    path = folder / "program"
+    path.write_text(f'#!/bin/sh\n[ "$1" = version ] && exec cat {folder}/banner\nexec cat {folder}/training\n')
+    path.chmod(0o755)
+    return path
+
+
+def scripted(folder, training="", banner=GPU_BANNER, **recipe):
+    path = write_project(folder, "native", f"darknet: {script(folder, banner, training).name}", **recipe)
+    path.write_text(path.read_text().replace("native", "darknet"))
+    return read_inputs(path).trainer
+
+
+def rounds(*losses):
+    lines = (f" {n}: {x}, {x} avg loss, 0.002 rate, 0.01 seconds, {8 * n} images, -1 hours left" for n, x in losses)
+    return "\n".join([RATE, *lines])
+
+
+@pytest.mark.parametrize(
+    ("banner", "found"),
+    [
+        (GPU_BANNER, ("alexeyab", True, True)),
+        (" CUDA-version: 11080 (12020), GPU count: 1  \n OpenCV version: 4.6.0", ("alexeyab", True, False)),
+        (" GPU isn't used \n OpenCV isn't used - data augmentation will be slow ", ("alexeyab", False, False)),
+        ('Darknet V5 "Moonlit" \x1b[1;37mv5.1-4\x1b[0m\nDarknet is compiled to use the CPU.', ("hank", False, False)),
+        ('Darknet V3 "Jazz" v3.0-1\nCUDA runtime version 12000 (v12.0)\ncuDNN version 12020', ("hank", True, True)),
+        ("Not an option: version", ("original", False, False)),
+    ],
+)
+def test_a_build_is_told_by_its_banner(tmp_path, banner, found):
+    build = inspect(str(script(tmp_path, banner)))
+    assert (build.lineage, build.gpu, build.cudnn) == found
+
+
+def test_another_program_is_refused_with_what_it_said(tmp_path):
+    with pytest.raises(InputError, match=r"does not answer as Darknet does: it printed libcudnn\.so\.8: not found"):
+        scripted(tmp_path, banner="libcudnn.so.8: not found")
+
+
+def test_the_original_is_not_given_a_cfg_that_it_would_misread(tmp_path):
+    with pytest.raises(InputError, match=r"net.cfg:\d+: the original Darknet does not know scale_x_y=1.05"):
+        scripted(tmp_path, banner="Not an option: version", scale_x_y=1.05)
+
+
+@pytest.mark.parametrize(
+    ("training", "error", "said"),
+    [
+        (" CUDA Error: out of memory", OutOfMemory, "GPU memory"),
+        (f"{RATE}\nSaving weights to ./net_final.weights", RuntimeError, "trained nothing"),
+        (rounds((1, 5.0)) + "\nSaving weights to ./net_final.weights", RuntimeError, "stopped at 8 of 960 images"),
+        (rounds((1, 5.0)), RuntimeError, "ended with status 0 before it had finished"),
+        (RATE.replace("0.002", "0.004"), RuntimeError, "would apply a rate of 0.004, and not 0.002"),
+        (f"{RATE}\nCan't open label file. (This can be normal only if you use MSCOCO)", RuntimeError, "its labels"),
+    ],
+)
+def test_a_run_that_did_not_do_its_work_gives_no_result(tmp_path, training, error, said):
+    trainer = scripted(tmp_path, training)
+    with pytest.raises(error, match=said):
+        list(trainer.train(spec_for(trainer), Post((), tmp_path / "scratch")))
+
+
+def test_one_bad_update_is_forgiven_and_three_are_not(tmp_path):
+    trainer = scripted(tmp_path, rounds(*enumerate([5.0, "-nan", 4.0, "inf", "-nan", "nan", 1.0], 1)))
+    reports = list(trainer.train(spec_for(trainer), Post((), tmp_path / "scratch")))
+    assert reports[-1] == Diverged("the loss became NaN or infinite by 48 images")
+    assert only(reports, Progress)[-1].updates == 6
+
+
+def test_on_two_gpus_the_cfg_and_the_command_undo_darknets_own_scaling(tmp_path):
+    trainer = scripted(tmp_path)
+    choice = Choice(
+        layout=Layout(2, 32, 2), learning_rate=0.008, warmup_factor=1, origin="", device="cuda", cpus=1, seed=0
+    )
+    assert {"batch=16", "learning_rate=0.004", "max_batches=60"} <= set(trainer.recipe_of(choice).split())
+    command = trainer.handover(choice, tmp_path, [4, 6]).command
+    assert command.endswith(f"=4,6 {tmp_path}/program detector train net.data best.cfg -gpus 0,1 -dont_show")
+
+
+_HOLDER = """
+import queue, sys, time
+from trainers._adapters.outside.child import Child
+lines = queue.SimpleQueue()
+Child(["sh", "-c", "sleep 600 & echo $!; wait"], ".", {}, lines)
+print(lines.get().text, flush=True)
+time.sleep(600)
+"""
+
+
+def test_a_program_and_its_children_do_not_outlive_a_killed_rank():
+    with subprocess.Popen([sys.executable, "-c", _HOLDER], cwd=ROOT, stdout=subprocess.PIPE, text=True) as holder:
+        grandchild = psutil.Process(int(holder.stdout.readline()))
+        holder.kill()
+    assert wait_for(lambda: not grandchild.is_running() or grandchild.status() == psutil.STATUS_ZOMBIE, 30)
+
+
+@needs_darknet
+@pytest.mark.gpu
+def test_a_real_out_of_memory_is_recognised(tmp_path):
+    """Darknet allocates in the machine's memory too, but touches only what it uses."""
+    batch = 2 ** (torch.cuda.get_device_properties(0).total_memory // (2**18 * 32 * 4 * 8)).bit_length()
+    trainer = trainer_of(tmp_path, "darknet", width=1024, height=1024, filters=32)
+    if not trainer.build.gpu:
+        pytest.skip("needs a GPU build of Darknet")
+    with pytest.raises(OutOfMemory):
+        list(trainer.profile(spec_for(trainer, (1, batch, 1)), Post((card_uuid(0),), tmp_path / "scratch"), "speed"))
