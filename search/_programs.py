@@ -7,12 +7,12 @@ from trainers._yaml import YamlFile
 
 
 def outside_programs(chosen: str | None, file: YamlFile | None) -> list[Check]:
-    """One that is absent is a failure only if it is the sweep file's trainer."""
+    """A sweep file's own trainer, which must be there. Without a file, all of them, and none must."""
     checks = []
-    for name, kind in KINDS.items():
+    for name in [chosen] if chosen else KINDS:
         try:
-            if found := kind.describe(file if name == chosen else None):
+            if found := KINDS[name].describe(file):
                 checks.append(Check(name, "ok", found))
         except InputError as error:
-            checks.append(Check(name, "failed" if name == chosen else "skipped", str(error).removeprefix(f"{name}: ")))
+            checks.append(Check(name, "failed" if chosen else "skipped", str(error).removeprefix(f"{name}: ")))
     return checks

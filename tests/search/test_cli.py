@@ -80,7 +80,7 @@ def test_a_name_cannot_lead_out_of_the_sweeps_folder(name):
 
 def test_init_writes_a_demo_that_reads_and_overwrites_nothing(tmp_path, capsys):
     assert main(["init", "--demo"]) == main(["init", "--demo"]) == 0
-    assert read_inputs(Path("sweep.yaml")).cfg.text == DEMO_CFG.read_text()
+    assert read_inputs(Path("sweep.yaml")).trainer.text == DEMO_CFG.read_text()
     assert "sweep.yaml: already exists" in refusal(capsys, "init")
     assert "data: demo" in Path("sweep.yaml").read_text()
 

@@ -16,10 +16,12 @@ import torch
 from search import _checkup
 from search._cli import main
 from search._machine import local_hardware
+from search._programs import outside_programs
 from search._sweep_file import read_sweep
 from tests.search.commands import write_sweep
 from tests.search.fake_gpus import Machine, uuid_of
 from tests.support import CPU, ROOT
+from trainers._adapters import KINDS
 from trainers._errors import InputError
 from trainers._loop.ranks import Group
 from trainers._meters import inventory
@@ -91,7 +93,7 @@ def test_without_a_driver_two_cpu_ranks_compute_and_all_reduce(monkeypatch, caps
     document = doctor(capsys)
     assert (document["ok"], document["device"], document["gpus"]) == (True, "cpu", [])
     assert "all_reduce: exact over gloo on CPU rank 0, CPU rank 1" in found(document, "ok")
-    assert "GPU" not in found(document, "ok")
+    assert "GPU" not in found(document, "ok").partition("darknet:")[0]
     assert {"fp32", "fp16", "bf16"} < {check["name"] for check in document["checks"] if check["status"] == "ok"}
 
 
@@ -188,9 +190,20 @@ def test_cards_that_go_unused_are_explained(tmp_path, monkeypatch, judged, machi
     assert len(local_hardware(None, read_sweep(write_sweep(tmp_path, ""))[1]).notes) == 1
 
 
+def test_another_trainer_is_shown_and_is_missed_only_if_chosen(tmp_path, monkeypatch, judged):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "darknet: 'darknet' is no program on the PATH" in found(judged(Machine()), "skipped")
+    sweep, file = read_sweep(write_sweep(tmp_path, "trainer: darknet"))
+    assert [check.status for check in outside_programs(sweep.trainer, file)] == ["failed"]
+    (tmp_path / "darknet").write_text("#!/bin/sh\necho ' CUDA-version: 12020 (12020), cuDNN: 8.9.7, GPU count: 4'\n")
+    (tmp_path / "darknet").chmod(0o755)
+    assert "is AlexeyAB's fork, built with GPU and cuDNN" in found(judged(Machine()), "ok")
+
+
 def test_a_sound_machine_draws_no_warning_and_a_busy_or_cramped_one_does(monkeypatch, judged):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**33))
-    assert {check["status"] for check in judged(Machine(driver_cuda=12020, torch_cuda="12.8"))["checks"]} == {"ok"}
+    checks = judged(Machine(driver_cuda=12020, torch_cuda="12.8"))["checks"]
+    assert {check["status"] for check in checks if check["name"] not in KINDS} == {"ok"}
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**26))
     document = judged(Machine(tenants=[(2, 2**30, None)]))
     assert document["gpus"][2]["processes"] == [{"pid": 2**30, "memory_mib": None, "user": None, "program": None}]
