@@ -23,7 +23,8 @@ _REPORTS, _MOST_ROUNDS_PER_REPORT = 50, 100
 # On a GPU, Darknet drops what is not finite from an update, and can get over one such round.
 _BAD_ROUNDS = 3
 _SCORING_S_PER_IMAGE = 1
-_PRINTED_DIGITS = 1e-4
+# hank-ai's fork prints its rate with six decimals, and the others with six digits.
+_PRINTED = {"rel_tol": 1e-4, "abs_tol": 1e-6}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,7 @@ class DarknetTrial:
 
     def _started(self, rate: float) -> Started:
         setting = self._setting
-        if not math.isclose(rate, self._spec.learning_rate, rel_tol=_PRINTED_DIGITS):
+        if not math.isclose(rate, self._spec.learning_rate, **_PRINTED):
             raise RuntimeError(f"Darknet would apply a rate of {rate:g}, and not {self._spec.learning_rate:g}")
         return self._tally.started("fp32", "darknet", setting.versions, setting.arguments)
 
