@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from search._inputs import read_inputs
-from tests.adapters import needs_darknet, only, spec_for, trainer_of, write_project
+from tests.adapters import needs_darknet, only, spec_for, write_project
 from tests.search.commands import wait_for
 from tests.support import ROOT
 from trainers._adapters.darknet.build import inspect
@@ -92,6 +92,12 @@ def test_one_bad_update_is_forgiven_and_three_are_not(tmp_path):
     assert only(reports, Progress)[-1].updates == 6
 
 
+def test_a_layout_whose_size_darknet_would_miscount_is_refused(tmp_path):
+    trainer = scripted(tmp_path, width=1024, height=1024, filters=32)  # 2**23 values for each image.
+    assert trainer.refusal(Layout(1, 510, 2)) is None
+    assert "above a micro-batch of 255" in trainer.refusal(Layout(1, 512, 2))
+
+
 def test_on_two_gpus_the_cfg_and_the_command_undo_darknets_own_scaling(tmp_path):
     trainer = scripted(tmp_path)
     choice = Choice(
@@ -122,10 +128,13 @@ def test_a_program_and_its_children_do_not_outlive_a_killed_rank():
 @needs_darknet
 @pytest.mark.gpu
 def test_a_real_out_of_memory_is_recognised(tmp_path):
-    """Darknet allocates in the machine's memory too, but touches only what it uses."""
-    batch = 2 ** (torch.cuda.get_device_properties(0).total_memory // (2**18 * 32 * 4 * 8)).bit_length()
-    trainer = trainer_of(tmp_path, "darknet", width=1024, height=1024, filters=32)
-    if not trainer.build.gpu:
+    """Each added layer has four arrays of 4 GiB. In the machine's memory, Darknet leaves their twins untouched."""
+    layers = torch.cuda.get_device_properties(0).total_memory // 2**34 + 1
+    path = write_project(tmp_path, "darknet", width=512, height=512)
+    wide = "[convolutional]\nbatch_normalize=1\nfilters=32\nsize=1\nactivation=leaky\n" * layers
+    cfg = tmp_path / "net.cfg"
+    cfg.write_text(cfg.read_text().replace("[convolutional]", f"{wide}[convolutional]", 1))
+    if not (trainer := read_inputs(path).trainer).build.gpu:
         pytest.skip("needs a GPU build of Darknet")
     with pytest.raises(OutOfMemory):
-        list(trainer.profile(spec_for(trainer, (1, batch, 1)), Post((card_uuid(0),), tmp_path / "scratch"), "speed"))
+        list(trainer.profile(spec_for(trainer, (1, 128, 1)), Post((card_uuid(0),), tmp_path / "scratch"), "speed"))

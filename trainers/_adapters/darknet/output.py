@@ -12,7 +12,7 @@ _SAVING = re.compile(r"Saving weights to \S*?(net(?:_[0-9]+\.weights|_last\.weig
 # Darknet goes on after some of these, and trains on an empty picture or without its boxes.
 _UNREAD = re.compile(r"Can't open label file|Cannot load image|Error in load_data_detection")
 _HOST_IS_FULL = re.compile(r"[MCmc]alloc (?:error|failed)|Realloc error|Failed to \w*alloc|bad_alloc")
-_PER_HEAD = re.compile(r"Region [0-9]|total_bbox|^\s*$")
+_UNSHOWN = re.compile(r"Region [0-9]|total_bbox|^\s*$|^[0-9]+/[0-9]+: .*\[0x")
 _FIRST_LINES, _LAST_LINES, _SHOWN_LINES = 1000, 20_000, 12
 
 
@@ -33,7 +33,7 @@ class Output:
         """An update, or the name of a file of weights that it has begun to write."""
         self._count += 1
         line = without_escapes(text).rstrip()
-        if not _PER_HEAD.search(line):
+        if not _UNSHOWN.search(line):
             (self._first if len(self._first) < _FIRST_LINES else self._last).append(line)
         if _UNREAD.search(line):
             raise RuntimeError(self._with_tail("Darknet could not read a picture or its labels"))
@@ -44,7 +44,7 @@ class Output:
         return rounds[-1] if rounds and rounds[-1].line == self._count else None
 
     def log(self) -> bytes:
-        """Without its line for each head and pass, and without the middle of a long run."""
+        """Without its line for each head and pass, a backtrace, or the middle of a long run."""
         return "".join(f"{line}\n" for line in (*self._first, *self._last)).encode()
 
     def failure(self, child: Child, on_gpu: bool) -> Exception:

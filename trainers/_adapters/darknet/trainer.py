@@ -1,5 +1,6 @@
 """Reads a sweep's input for a Darknet program, starts that for each trial, and words its command for the winner."""
 
+import math
 import os
 import shlex
 from collections.abc import Generator, Sequence
@@ -32,6 +33,7 @@ from trainers._project import read_project
 _CFG, _START, _BACKUP = "net.cfg", "start.weights", "backup"
 # With `random`, Darknet keeps the largest size for its last 100 counts. So these profiles all have that one.
 _RANDOM_PROFILE_COUNTS, _PROFILE_COUNTS = 96, 10**6
+_MOST_VALUES = 2**31 - 1
 
 
 def read(sources: Sources) -> "Darknet":
@@ -69,7 +71,11 @@ class Darknet(CfgTrainer):
         return None
 
     def refusal(self, layout: Layout) -> str | None:
-        return "Darknet refuses a batch of 1 image per GPU" if layout.global_batch == layout.gpus else None
+        if layout.global_batch == layout.gpus:
+            return "Darknet refuses a batch of 1 image per GPU"
+        if layout.micro_batch > (most := _MOST_VALUES // self._values_per_image):
+            return f"above a micro-batch of {most:,}, Darknet's count of a layer's values overflows"
+        return None
 
     def train(self, spec: TrialSpec, post: Post, checkpoint: bytes | None = None) -> Generator[Report, None, None]:
         with closing(Tally(post.cards, checkpoint)) as tally:
@@ -100,6 +106,16 @@ class Darknet(CfgTrainer):
             data, start = os.path.normpath(self.data_path), os.path.normpath(weights) if weights else None
             arguments = training_arguments(data, str(folder / cfg), start, gpus, *self.build.flags)
         return Handover(before + shlex.join([*choosing_cards(devices, gpus), self.build.path, *arguments]), caveats)
+
+    @property
+    def _values_per_image(self) -> int:
+        """Of its largest layer, at the largest size that `random` gives."""
+        architecture, augmentation = self.project.architecture, self.project.recipe.augmentation
+        _, height, width = architecture.input
+        size = augmentation.input_size(width, height, augmentation.random) if augmentation.random else (width, height)
+        return math.ceil(
+            max(map(math.prod, (architecture.input, *architecture.shapes))) * math.prod(size) / (width * height)
+        )
 
     @property
     def _gaps(self) -> list[str]:

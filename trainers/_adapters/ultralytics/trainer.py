@@ -125,9 +125,7 @@ class Ultralytics(Trainer):
             "With MLflow installed it logs there by itself, unless you run `yolo settings mlflow=False`.",
         ]
         if not self.data:
-            caveats.append(
-                "It reads the trials' layout of the dataset, since Ultralytics would read yours differently."
-            )
+            caveats.append("It reads the trials' layout of the dataset, since Ultralytics may read yours differently.")
         command = [*choosing_cards(devices, gpus), "yolo", "train", *words(places | arguments)]
         return Handover(shlex.join(command), caveats)
 
