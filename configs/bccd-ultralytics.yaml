@@ -8,9 +8,9 @@ recipe:
   imgsz: 320
 search:
   global_batch: [64, 128]
-  subdivisions: [1, 2, 4]
+  subdivisions: [1, 4]
 goal:
   max_map_drop: 0.02
 budget:
   images: 6150  # the whole recipe
-  time: 9m
+  time: 13m

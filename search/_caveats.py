@@ -9,10 +9,18 @@ from search._policy.space import FEWEST_UPDATES, NEAR
 from search._survey import survey_caveats
 from search._units import counted, duration, layout_of, some_of
 
+_LITTLE_CLIPPING = 0.9
+
 
 def caveats(conclusion: Conclusion, cut_short: str | None) -> list[str]:
     plan = conclusion.plan
-    notes = [*_gaps(conclusion, cut_short), *survey_caveats(plan), *_edges(conclusion), *_reruns(conclusion)]
+    notes = [
+        *_gaps(conclusion, cut_short),
+        *survey_caveats(plan),
+        *_edges(conclusion),
+        *_clipping(conclusion),
+        *_reruns(conclusion),
+    ]
     abilities = plan.trainer.abilities
     if plan.schedule.images != plan.workload.images:
         why = "" if plan.sweep.budget.images else ", to keep budget.time"
@@ -61,6 +69,16 @@ def _edges(conclusion: Conclusion) -> Iterator[str]:
         yield "The winner has the largest batch that was searched, so a larger search.global_batch may do better."
     if best.updates and best.updates < FEWEST_UPDATES:
         yield f"The winner made only {counted(best.updates, 'update')}, which says little. Raise budget.images."
+
+
+def _clipping(conclusion: Conclusion) -> Iterator[str]:
+    best = conclusion.ranking.best
+    if best and best.clip_factor is not None and best.clip_factor < _LITTLE_CLIPPING:
+        yield (
+            f"Clipping cut the winner's updates to a mean {100 * best.clip_factor:.2g}% of what its rate says. "
+            "A clipped step does not grow with the batch, so the linear rule's step for k times the batch "
+            "needs an lr_factor of up to k: see that search.lr_factor reaches it."
+        )
 
 
 def _reruns(conclusion: Conclusion) -> Iterator[str]:

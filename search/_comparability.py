@@ -74,6 +74,8 @@ def _file_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, A
     def at(key: str, text: str) -> str:
         return located(inputs.file.path, inputs.file.line(key), text)
 
+    if differs("program") and before["sweep"]["trainer"] == now["sweep"]["trainer"]:
+        yield at("trainer", changed("the program", *(facts["fingerprints"].get("program") for facts in (before, now))))
     if differs("model_sha256"):
         yield at("cfg", "the model has changed")
     if differs("weights_sha256"):

@@ -241,7 +241,7 @@ def mark_interrupted(record: Record) -> list[str]:
 
 def _changes(trial: Trial, report: Progress | Evaluated) -> dict[str, Any]:
     if isinstance(report, Progress):
-        return {key: getattr(report, key) for key in (*_curves.MEASURES, "sync_share_by_rank")}
+        return {key: getattr(report, key) for key in (*_curves.MEASURES, "sync_share_by_rank", "clip_factor")}
     if any(earlier["images_seen"] == report.images_seen for earlier in trial.evaluations):
         return {}  # It has gone back to a checkpoint, and the curves keep their first points too.
     evaluations = [*trial.evaluations, _curves.evaluation_values(report)]

@@ -61,6 +61,8 @@ class Trial:
     """Each names something faster that could not be used, and why."""
     arguments: dict[str, str] = field(default_factory=dict)
     """The layout, the rate and the decay in an outside program's own terms."""
+    clip_factor: float | None = None
+    """The mean share of an update that the trainer's clipping of the gradient left, since the trial last began."""
     sync_share_by_rank: list[float] | None = None
     """The share of the steady state that each rank spent in the all-reduce, waiting for the others included."""
     network_only_images_per_s: float | None = None

@@ -34,11 +34,11 @@ head:
 _ARGUMENTS = {"imgsz": 64, "epochs": 10, "batch": 8, "nbs": 8, "optimizer": "AdamW", "lr0": 0.01, "mosaic": 0}
 
 
-def yolov3_style(**values):
+def yolov3_style(net="letter_box=1", **values):
     """The demo cfg without what the original Darknet lacks."""
     later = dict.fromkeys(["scale_x_y", "iou_loss", "iou_normalizer", "nms_kind"])
     own = {"batch": 8, "subdivisions": 1, "burn_in": 20, "max_batches": 120, "steps": "100,110", "learning_rate": 0.002}
-    return demo_text("letter_box=1", **later | own | values)
+    return demo_text(net, **later | own | values)
 
 
 def write_data(folder):
@@ -114,7 +114,8 @@ def run_yolo(folder, words):
     (settings := folder / "settings" / "Ultralytics").mkdir(parents=True, exist_ok=True)
     (settings / "Arial.ttf").touch()
     variables = spying(folder) | {"YOLO_CONFIG_DIR": str(settings.parent), "YOLO_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    command = [Path(sys.executable).with_name(words[0]), *words[1:], "plots=False"]
+    variables["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/by-hand.db"  # It would log into the checkout.
+    command = [Path(sys.executable).with_name(words[0]), *words[1:], "plots=False", f"project={folder / 'by-hand'}"]
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     [steps] = spied(folder)

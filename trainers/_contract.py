@@ -164,6 +164,8 @@ class Progress:
     energy_j: float | None
     sync_share_by_rank: list[float] | None = None
     gpu_samples: tuple[GpuSample, ...] = ()
+    clip_factor: float | None = None
+    """The mean share of an update that is left after clipping its gradient. None where no clip shortens updates."""
 
 
 @dataclass(frozen=True)

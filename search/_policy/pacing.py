@@ -30,7 +30,8 @@ class Pace:
         self.eval_s = median_low(
             timed or [each.predicted_eval_s for each in profiles if each.predicted_eval_s] or [0.0]
         )
-        starts = [trial.start_up_s for trial in trials if trial.start_up_s] or [each.start_up_s for each in profiles]
+        starts = [trial.start_up_s + _unsteady_s(trial) for trial in trials if trial.start_up_s]
+        starts = starts or [each.start_up_s for each in profiles]
         self._warm_s = median(starts or [0.0])
         # New processes also select their kernels in their first evaluation.
         self._cold_s = max(starts, default=0.0) + max(timed, default=self.eval_s) - self.eval_s
@@ -71,6 +72,11 @@ class Programme:
             if whole > fixed and (images := int(most * (seconds - CLOSING_S - fixed) / (whole - fixed))) >= fewest:
                 return images if count == self.search_trials else fewest
         return fewest
+
+
+def _unsteady_s(trial: Trial) -> float:
+    """What its first updates took beyond the steady state's pace."""
+    return max(0.0, (trial.train_s or 0) - trial.images_seen / trial.images_per_s) if trial.images_per_s else 0.0
 
 
 def _seconds(pace: Pace, layouts: Sequence[Layout], images: int, per_gpu: bool, rerun: bool = False) -> float:

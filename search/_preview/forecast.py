@@ -27,6 +27,8 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
     time_s, limit, notes = profiling_s + search_s + reruns_s + CLOSING_S, plan.sweep.budget.time, survey_caveats(plan)
     if limit is not None and time_s > 1.01 * limit:
         notes.append("budget.time has no room for all of this, so the sweep would leave out trials, and then reruns.")
+    if plan.workload.evaluations and not pace.eval_s:
+        notes.append("No profile lasted until an evaluation, so these times leave evaluations out.")
     return {
         "device": plan.hardware.device,
         "trial_images": images,

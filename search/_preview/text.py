@@ -21,7 +21,7 @@ def as_text(document: Mapping[str, Any]) -> str:
     costs += [f"a price of {COSTS['cost'](sweep['predicted_cost'])}"] if sweep["predicted_cost"] else []
     lines = [
         aligned(rows),
-        f"The time is that of the recipe's {document['recipe_images']:,} images, evaluations included.",
+        f"The time is that of the recipe's {document['recipe_images']:,} images, with the evaluations that were timed.",
         "",
         f"About {counted(sweep['trials'], 'trial')} and {counted(sweep['reruns'], 'rerun')} of "
         f"{document['trial_images']:,} images would take a predicted {', '.join(costs)}.",

@@ -17,6 +17,7 @@ from search._ray.courier import Courier
 from search._ray.rank import Rank
 from search._trial import Lost
 from trainers._contract import Alive, Device, Report, Scope, TrialSpec
+from trainers._darknet.log import without_escapes
 from trainers._data.staging import Manifest
 from trainers._errors import InputError, OutOfMemory
 from trainers._interface import Trainer
@@ -176,5 +177,6 @@ def interpret(error: Exception, device: Device) -> Lost | InputError:
             "oom" if device == "cpu" else "failed", "Ray ended a rank because its node was running out of memory"
         )
     if isinstance(error, RayTaskError):
-        return Lost("failed", error.traceback_str, raised=not _MISHAP.search(f"{type(cause).__name__} {cause}"))
+        raised = not _MISHAP.search(f"{type(cause).__name__} {cause}")
+        return Lost("failed", without_escapes(str(error)), raised=raised)
     return Lost("failed", str(error))

@@ -8,7 +8,7 @@ import yaml
 from mlflow import MlflowClient
 
 from search._cli import main
-from tests.adapters import SIZES, needs_darknet, needs_ultralytics, run_yolo, spied, spying, write_project
+from tests.adapters import DARKNET, SIZES, needs_darknet, needs_ultralytics, run_yolo, spied, spying, write_project
 from tests.search.commands import result_of, started, wait_for, yolosweep
 from tests.search.folders import checkpointed, recorded
 from trainers._darknet.architecture import read_architecture
@@ -63,6 +63,25 @@ def test_a_sweep_through_darknet_survives_a_kill_and_hands_over_a_command_that_t
     architecture = read_architecture(read_cfg(out / "best.cfg"))
     assert read_weights(out / "backup" / "best_final.weights", architecture, whole=True).seen == 1600
 
+    (other := home / "other").write_text('#!/bin/sh\necho "GPU isn\'t used"\n')
+    other.chmod(0o755)
+    (home / "sweep.yaml").write_text((home / "sweep.yaml").read_text().replace(f"darknet: {DARKNET}", "darknet: other"))
+    with started(RUN, home) as command:
+        assert "the program is darknet alexeyab" in command.finish(2)
+
+
+def test_a_program_that_fails_is_quoted(tmp_path):
+    program = tmp_path / "darknet"
+    program.write_text("#!/bin/sh\necho \"GPU isn't used\"\necho 'the disk is full'\nexit 3\n")
+    program.chmod(0o755)
+    keys = "darknet: ./darknet\nsearch: {global_batch: 8, subdivisions: 1}\nrecovery: {retries: 0}"
+    path = write_project(tmp_path, "native", keys)
+    path.write_text(path.read_text().replace("native", "darknet"))
+    with started(RUN, tmp_path) as command:
+        assert "Darknet ended with status 3" in command.finish(1)
+    assert "the disk is full" in recorded(tmp_path / "out")[0].reason
+    assert "the disk is full" in (tmp_path / "out" / "trials" / "t000" / "log.txt").read_text()
+
 
 @needs_ultralytics
 def test_a_sweep_through_ultralytics_records_what_its_optimizer_did(tmp_path, capsys):
@@ -88,6 +107,8 @@ def test_a_sweep_through_ultralytics_records_what_its_optimizer_did(tmp_path, ca
             assert step["lr"] * sum(step["passes"]) == pytest.approx(trial["learning_rate"])
             assert step["decay"] == pytest.approx(decay)
         assert float(trial["arguments"]["weight_decay"]) == float(run.data.params["arguments.weight_decay"]) == decay
+    assert 0 < trials[1]["clip_factor"] < trials[0]["clip_factor"] < 0.9  # A sum over more images is longer.
+    assert "Clipping cut the winner's updates" in output
     assert files_of(tmp_path / "data") == data
     assert not [*tmp_path.glob("runs"), *tmp_path.glob("yolo*")]
 

@@ -81,8 +81,10 @@ def test_the_original_is_not_given_a_cfg_that_it_would_misread(tmp_path):
 )
 def test_a_run_that_did_not_do_its_work_gives_no_result(tmp_path, training, error, said):
     trainer = scripted(tmp_path, training)
+    reports = []
     with pytest.raises(error, match=said):
-        list(trainer.train(spec_for(trainer), Post((), tmp_path / "scratch")))
+        reports.extend(trainer.train(spec_for(trainer), Post((), tmp_path / "scratch")))
+    assert training.splitlines()[0].encode() in reports[-1].contents["log.txt"]
 
 
 def test_one_bad_update_is_forgiven_and_three_are_not(tmp_path):
@@ -90,6 +92,11 @@ def test_one_bad_update_is_forgiven_and_three_are_not(tmp_path):
     reports = list(trainer.train(spec_for(trainer), Post((), tmp_path / "scratch")))
     assert reports[-1] == Diverged("the loss became NaN or infinite by 48 images")
     assert only(reports, Progress)[-1].updates == 6
+
+
+def test_mosaic_is_refused_for_a_build_without_opencv(tmp_path):
+    with pytest.raises(InputError, match=r"net.cfg:\d+: this Darknet has no OpenCV"):
+        scripted(tmp_path, net="mosaic=1")
 
 
 def test_a_layout_whose_size_darknet_would_miscount_is_refused(tmp_path):
@@ -128,8 +135,8 @@ def test_a_program_and_its_children_do_not_outlive_a_killed_rank():
 @needs_darknet
 @pytest.mark.gpu
 def test_a_real_out_of_memory_is_recognised(tmp_path):
-    """Each added layer has four arrays of 4 GiB. In the machine's memory, Darknet leaves their twins untouched."""
-    layers = torch.cuda.get_device_properties(0).total_memory // 2**34 + 1
+    """Each added layer has three arrays of 4 GiB. In the machine's memory, Darknet leaves their twins untouched."""
+    layers = torch.cuda.get_device_properties(0).total_memory // 2**33
     path = write_project(tmp_path, "darknet", width=512, height=512)
     wide = "[convolutional]\nbatch_normalize=1\nfilters=32\nsize=1\nactivation=leaky\n" * layers
     cfg = tmp_path / "net.cfg"

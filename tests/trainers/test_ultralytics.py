@@ -94,10 +94,15 @@ def test_without_the_extra_it_says_how_to_get_it(tmp_path, monkeypatch):
         read_inputs(write_project(tmp_path, "ultralytics"))
 
 
-def test_a_dataset_with_its_labels_elsewhere_is_not_handed_over_as_it_is(tmp_path):
+def test_a_dataset_that_it_would_read_differently_is_not_handed_over_as_it_is(tmp_path):
     write_project(tmp_path, "native")
     data = tmp_path / "data" / "data.yaml"
     assert reads_as_we_do(read_dataset(data), data)
+    (other := data.with_name("other.yaml")).write_text(data.read_text().replace("{", '{"path": ".", ', 1))
+    assert not reads_as_we_do(read_dataset(other), other)
+    other.write_text(data.read_text().replace("{", '{"channels": 1, ', 1))
+    with pytest.raises(InputError, match=r"other.yaml:1: trials give Ultralytics three channels"):
+        reads_as_we_do(read_dataset(other), other)
     for split in SIZES:
         shutil.copytree(data.parent / "labels" / split, data.parent / "images" / split, dirs_exist_ok=True)
     shutil.rmtree(data.parent / "labels")

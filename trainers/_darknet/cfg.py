@@ -110,6 +110,9 @@ class Cfg:
 
 
 def read_cfg(path: Path) -> Cfg:
+    if path.suffix in (".yaml", ".yml", ".pt"):
+        remedy = "Sweep such a model with trainer: ultralytics, and score or export it with `yolo`"
+        raise bad_input(path, None, "is not a Darknet cfg, which is what is needed here", remedy)
     warnings: list[str] = []
     cfg = parse_cfg(read_text(path, limits.CFG_BYTES, warnings), path)
     cfg.warnings.extend(warnings)

@@ -66,6 +66,8 @@ def _of_darknet(path: Path, findings: Findings) -> Description:
 
     if "train" not in entries:
         raise bad_input(path, None, "has no 'train'", "Add a line train = PATH")
+    if "backup" not in entries or not is_folder(Path(entries["backup"][0])):
+        findings.gaps.add("the .data file names no backup folder that exists, so Darknet could not save")
     count, place = entries.get("classes", (None, Place(path)))
     names = None
     for file in located("names"):

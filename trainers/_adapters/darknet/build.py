@@ -30,6 +30,8 @@ class Build:
     gpu: bool
     cudnn: bool
     version: str | None = None
+    lacks_opencv: bool = False
+    """Only AlexeyAB's fork says so."""
 
     @property
     def fork(self) -> Fork:
@@ -80,7 +82,13 @@ def inspect(path: str) -> Build:
         gpu = "CUDA runtime version" in banner or "AMD ROCm" in banner
         return Build(path, "hank", gpu, "cuDNN version" in banner, hank[1] or hank[2])
     if _ALEXEYAB.search(banner):
-        return Build(path, "alexeyab", "CUDA-version: " in banner, "cuDNN: " in banner)
+        return Build(
+            path,
+            "alexeyab",
+            "CUDA-version: " in banner,
+            "cuDNN: " in banner,
+            lacks_opencv="OpenCV isn't used" in banner,
+        )
     content = read_bytes(path)
     gpu, cudnn = b"cudaSetDevice" in content, b"cudnnCreate" in content
     if b"Not an option" in content and b"Learning Rate: " in content:

@@ -31,6 +31,8 @@ def check_fitness(build: Build, cfg: Cfg, project: Project, weights_path: Path |
     augmentation = project.recipe.augmentation
     if build.lineage == "original":
         _check_for_the_original(build, cfg, project)
+    elif augmentation.mosaic and build.lacks_opencv:
+        raise cfg.net.error("mosaic", "this Darknet has no OpenCV, which mosaic needs", "Build it with OPENCV=1")
     elif augmentation.mosaic and augmentation.letter_box:
         raise cfg.net.error("mosaic", f"{build.name} refuses mosaic together with letter_box", "Remove one of them")
 

@@ -49,8 +49,12 @@ def read(sources: Sources) -> "Darknet":
             "With random, Darknet trains its last 100 iterations or more at the largest size, "
             "so short trials of large batches read slower than a whole training is."
         )
+    read_as = sources.fork or build.fork
+    fields = shared_fields(sources, cfg, project, read_as, ("Darknet", str(build)))
+    # On one GPU both forks apply the same rate.
+    fields["fingerprints"]["program"] = build.revision() + f", with a recipe for {read_as}" * (sources.gpus > 1)
     return Darknet(
-        **shared_fields(sources, cfg, project, sources.fork or build.fork, ("Darknet", str(build))),
+        **fields,
         written_for=build.fork,
         abilities=Abilities(devices=["cuda" if build.gpu else "cpu"], outside=True),
         evaluations=0,

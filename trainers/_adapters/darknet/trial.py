@@ -17,6 +17,7 @@ from trainers._darknet.architecture import Architecture
 from trainers._darknet.log import Round
 from trainers._darknet.weights import Weights
 from trainers._data.dataset import Dataset, Split
+from trainers._errors import OutOfMemory
 
 _START_UP_ROUNDS = 3
 _REPORTS, _MOST_ROUNDS_PER_REPORT = 50, 100
@@ -63,21 +64,29 @@ class DarknetTrial:
 
     def follow(self, child: Child, lines: SimpleQueue[Line]) -> Generator[Report, None, None]:
         """Only Darknet's output counts as a sign of life, so that one that hangs is found out."""
-        self._child, reported_at = child, time.monotonic()
+        self._child = child
+        try:
+            for report in self._reports(lines):
+                if isinstance(report, Finished | Diverged):
+                    break
+                yield report
+        except (RuntimeError, OutOfMemory):
+            yield Files({"log.txt": self._output.log()})
+            raise
+        yield Files({"log.txt": self._output.log()})
+        yield report
+
+    def _reports(self, lines: SimpleQueue[Line]) -> Iterator[Report]:
+        reported_at = time.monotonic()
         while (line := lines.get()).text is not None:
             for report in self._hear(line.at, line.text):
-                if isinstance(report, Finished | Diverged):
-                    yield Files({"log.txt": self._output.log()})
-                    yield report
-                    return
                 yield report
                 reported_at = time.monotonic()
             if time.monotonic() - reported_at > self._spec.pulse_s:
                 yield Alive()
                 reported_at = time.monotonic()
         if not self._bad_rounds:
-            raise self._output.failure(child, self._setting.on_gpu)
-        yield Files({"log.txt": self._output.log()})
+            raise self._output.failure(self._child, self._setting.on_gpu)
         yield from self._diverged("the loss")
 
     def _hear(self, at: float, text: str) -> Iterator[Report]:

@@ -14,24 +14,30 @@ _WINDOWS, _WINDOW_S = 3, 1.0
 def profiled(trial: Generator[Report, None, None], uuids: Sequence[str]) -> Generator[Report, None, None]:
     """The trial must report where its steady state begins, and often from there on."""
     speeds: list[float] = []
-    opening = latest = eval_s = None
+    started = opening = latest = eval_s = None
     with closing(trial):
         for report in trial:
             match report:
-                case Alive() | Started():
+                case Alive():
                     yield report
+                case Started():
+                    started = report
+                    yield Alive()
                 case Diverged():
                     raise RuntimeError(f"at a rate of almost 0, {report.reason}")
                 case Evaluated():
                     eval_s = report.eval_s
                 case Progress():
                     latest = report
+                    if started and report.images_per_s:  # Its first updates select kernels, and count as start-up.
+                        yield started
+                        started = None
                     if opening is None or report.images_per_s is None:
                         opening = report
                     elif (seconds := report.train_s - opening.train_s) >= _WINDOW_S:
                         speeds.append((report.images_seen - opening.images_seen) / seconds)
                         opening = report
-                        yield Alive()
+                    yield Alive()
             if len(speeds) == _WINDOWS:
                 break
     assert latest and latest.images_per_s

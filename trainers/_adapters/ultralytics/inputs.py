@@ -7,6 +7,8 @@ import yaml
 
 from trainers._adapters.outside.tree import FOLDER, write_split
 from trainers._data.dataset import Dataset
+from trainers._paths import absolute
+from trainers._yaml import read_yaml
 
 DATA = f"{FOLDER}/data.yaml"
 
@@ -20,8 +22,19 @@ def write_dataset(dataset: Dataset, folder: Path) -> None:
 
 
 def reads_as_we_do(dataset: Dataset, data: Path) -> bool:
-    """It is a YAML file, it needed no repair, and its labels are where Ultralytics looks for them."""
-    if data.suffix not in (".yaml", ".yml") or dataset.warnings:
+    """It is a YAML file, it needed no repair, and its images and labels are where Ultralytics looks for them."""
+    if data.suffix not in (".yaml", ".yml"):
+        return False
+    file = read_yaml(data)
+    if file.data.get("channels", 3) != 3:
+        raise file.error(["channels"], "trials give Ultralytics three channels", "Remove this line")
+    # It takes a relative `path` from the working directory, or from a folder in its settings.
+    root = Path(file.text("path") or absolute(data.parent))
+    given = [file.data.get(split) for split in ("train", "val")]
+    entries = [entry for each in given for entry in (each if isinstance(each, list) else [each])]
+    if dataset.warnings or not (
+        root.is_absolute() and all(entry and (root / str(entry)).exists() for entry in entries)
+    ):
         return False
     splits = dataset.splits.values()
     labelled = (image for split in splits for index, image in enumerate(split.images) if len(split.boxes_of(index)))

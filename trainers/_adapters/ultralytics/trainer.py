@@ -32,14 +32,15 @@ _FOR_TRIALS = {"save_dir": "run", "save": True, "save_period": -1, "plots": Fals
 _WINDOW_S, _PROFILE_WINDOW_S, _PROFILE_EPOCHS = 10.0, 1.0, 10_000
 _CAVEATS = (
     "Speed, memory and mAP are Ultralytics' own. The mAP is the last epoch's, and not that of its best one.",
-    "Ultralytics clips the summed gradient at a norm of 10, ends each epoch on a short batch, and accumulates less "
-    "during warm-up. So some updates are smaller than the layout and rate say; the trials include that.",
+    "Ultralytics ends each epoch on a short batch, and accumulates less during warm-up, so those updates have "
+    "fewer images than the layout says. The trials include that.",
 )
 
 
 def read(sources: Sources) -> "Ultralytics":
     file, version = sources.file, installed_version(sources.file)
     dataset = read_dataset(sources.data)
+    data = absolute(sources.data) if reads_as_we_do(dataset, sources.data) else None
     reading = read_recipe(sources, dataset)
     recipe, arguments, warnings = reading.recipe, reading.recipe.arguments, []
     optimizer = f"{arguments['optimizer']} at lr0={arguments['lr0']:g}"
@@ -49,7 +50,9 @@ def read(sources: Sources) -> "Ultralytics":
     if version[:2] > TESTED[:2]:
         text = f"this is Ultralytics {dotted(version)}, and the adapter was tested with {dotted(TESTED)}"
         warnings.append(located(file.path, file.line("trainer"), text))
+    program = {"program": f"Ultralytics {dotted(version)}"}
     name, files = Path(reading.model.place).name, {"model_sha256": reading.model, "weights_sha256": reading.weights}
+    hashes = {key: hashlib.sha256(one.content).hexdigest() for key, one in files.items() if one and one.content}
     return Ultralytics(
         abilities=Abilities(
             outside=True, program="Ultralytics", recipe_file="best.yaml", weights_file="best.pt", darknet_files=False
@@ -58,9 +61,7 @@ def read(sources: Sources) -> "Ultralytics":
         schedule=recipe.schedule,
         evaluations=arguments["epochs"] if arguments["val"] else 1,
         text=yaml.safe_dump({"model": name} | arguments, sort_keys=False),
-        fingerprints={
-            key: hashlib.sha256(one.content).hexdigest() for key, one in files.items() if one and one.content
-        },
+        fingerprints=program | hashes,
         warnings=tuple(warnings),
         description=(
             ("Network", f"{name}, {reading.parameters:,} parameters, imgsz {arguments['imgsz']}"),
@@ -73,7 +74,7 @@ def read(sources: Sources) -> "Ultralytics":
         recipe=recipe,
         model=reading.model,
         weights=reading.weights,
-        data=absolute(sources.data) if reads_as_we_do(dataset, sources.data) else None,
+        data=data,
         file=file,
     )
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from trainers._adapters.outside.child import Line
+from trainers._adapters.outside.child import Child, Line
 from trainers._adapters.outside.tally import Tally
 from trainers._adapters.ultralytics.arguments import Arguments
 from trainers._adapters.ultralytics.launch import Event, event_of, read_log, start
@@ -42,18 +42,28 @@ class UltralyticsTrial:
                 variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)} if size > 1 else {}
                 log = self.folder / f"{rank}.log"
                 logs[stack.enter_context(closing(start(order, self.folder, log, lines, **variables)))] = log
-            while True:
-                line = lines.get()
-                if not (event := event_of(line, logs[line.child])):
-                    continue
-                if event["event"] in ("finished", "diverged"):
-                    break
-                yield from self._reports_of(event)
-        yield Files({"log.txt": read_log(self.folder / "0.log").encode()})
+            try:
+                event = yield from self._follow(lines, logs)
+            except (RuntimeError, OutOfMemory):
+                yield self._log()
+                raise
+        yield self._log()
         if event["event"] == "diverged":
             yield Diverged(f"{event['what']} became NaN or infinite by {self.tally.images_seen:,} images")
         else:
             yield Finished((self.folder / event["file"]).read_bytes(), test=event["test"] and _score(event["test"]))
+
+    def _follow(self, lines: SimpleQueue[Line], logs: dict[Child, Path]) -> Generator[Report, None, Event]:
+        """Returns the event that ends the trial."""
+        while True:
+            line = lines.get()
+            if event := event_of(line, logs[line.child]):
+                if event["event"] in ("finished", "diverged"):
+                    return event
+                yield from self._reports_of(event)
+
+    def _log(self) -> Files:
+        return Files({"log.txt": read_log(self.folder / "0.log").encode()})
 
     def _order(self) -> dict[str, Any]:
         spec, distinct = self.spec, list(dict.fromkeys(self.cards))
@@ -81,7 +91,8 @@ class UltralyticsTrial:
                 tally.add(seen, seen - tally.images_seen, event["seconds"], event["wait_s"], steady=event["steady"])
                 tally.see_memory(event["memory_mib"])
                 rate, last = event["lr"] * self.rate_per_lr0, seen == self.spec.schedule.images
-                yield tally.progress(event["updates"], event["loss"], rate, last=last)
+                progress = tally.progress(event["updates"], event["loss"], rate, last=last)
+                yield replace(progress, clip_factor=event["clip_factor"])
             case "evaluated":
                 tally.see_memory(event["memory_mib"])
                 yield Evaluated(tally.images_seen, _score(event["score"]), event["seconds"])
@@ -92,6 +103,7 @@ class UltralyticsTrial:
             case "oom":
                 raise OutOfMemory(f"Ultralytics ran out of {'GPU ' * bool(self.cards)}memory")
             case _:
+                tally.see_memory(event.get("memory_mib"))
                 yield Alive()
 
 

@@ -14,6 +14,7 @@ from ultralytics.utils import LOCAL_RANK, RANK
 from ultralytics.utils.torch_utils import strip_optimizer
 
 from trainers._adapters.ultralytics.inside import audit
+from trainers._adapters.ultralytics.inside.clipping import Clipping
 from trainers._adapters.ultralytics.inside.events import Events
 from trainers._adapters.ultralytics.inside.windows import Windows, peak_memory_mib
 
@@ -43,7 +44,7 @@ def _meet_by_file(devices: list[str]) -> None:
 
 
 class _Watcher:
-    """Its `on_` methods are Ultralytics' callbacks. Only the first rank reports what went well."""
+    """Its `on_` methods are Ultralytics' callbacks. Of what goes well, the other ranks report only their memory."""
 
     def __init__(self, order: dict[str, Any], events: Events) -> None:
         self._order, self._events = order, events
@@ -57,6 +58,8 @@ class _Watcher:
         if trainer.device.type == "cpu":
             torch.set_num_threads(self._order["cpus"])
         arguments = audit.applied(trainer, self._order["arguments"], self._order["sizes"])
+        # The other optimizers normalise the gradient, so its length does not matter to them.
+        self._clipping = Clipping() if arguments["optimizer"] == "SGD" else None
         self._send("started", arguments=arguments, **audit.conditions(trainer))
         self._windows = Windows(trainer, self._order["sizes"]["train"], self._order["window_s"])
 
@@ -74,7 +77,8 @@ class _Watcher:
     def on_train_batch_end(self, trainer: Any) -> None:
         if figures := self._windows.batch_ends():
             self._epoch_s += figures["seconds"]
-            self._send("trained", **figures)
+            self._send("trained", **figures, clip_factor=self._clipping and self._clipping.mean_factor())
+            self._windows.release()
             if RANK <= 0 and not math.isfinite(figures["loss"]):
                 self._events.end("diverged", what="the loss")
 
@@ -133,6 +137,8 @@ class _Watcher:
         self._heard_at = time.monotonic()
         if RANK <= 0:
             self._events.send(event, **values)
+        elif "memory_mib" in values:
+            self._events.send("alive", memory_mib=values["memory_mib"])
 
 
 def _is_last(trainer: Any) -> bool:

@@ -39,7 +39,7 @@ class Windows:
         self._wait_s += time.monotonic() - self._idle_since
 
     def batch_ends(self) -> dict[str, Any] | None:
-        """The figures of a window that it closes."""
+        """The figures of a window that it closes. The clock then stands, until `release`."""
         self._batches += 1
         self._idle_since = time.monotonic()
         is_long = self._seconds + self._idle_since - self._since >= self._longest_s
@@ -48,7 +48,6 @@ class Windows:
         self.hold()
         figures = self._figures()
         self._opened_at, self._seconds, self._wait_s = self._batches, 0.0, 0.0
-        self.release()
         return figures
 
     def _figures(self) -> dict[str, Any]:

@@ -1,0 +1,29 @@
+"""Measures how much of a gradient Ultralytics' clip leaves."""
+
+from typing import Any
+
+import torch
+
+
+class Clipping:
+    """Making one wraps PyTorch's function. The norms stay on the device until they are asked for."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[torch.Tensor, float]] = []
+        self._total, self._count = 0.0, 0
+        clip = torch.nn.utils.clip_grad_norm_
+
+        def noting(parameters: Any, max_norm: float, *more: Any, **options: Any) -> torch.Tensor:
+            norm = clip(parameters, max_norm, *more, **options)
+            self._waiting.append((norm, max_norm))
+            return norm
+
+        torch.nn.utils.clip_grad_norm_ = noting
+
+    def mean_factor(self) -> float | None:
+        """Over all updates so far. One whose gradient overflowed in fp16 is skipped, and does not count."""
+        for norm, limit in self._waiting:
+            if norm.isfinite():
+                self._total, self._count = self._total + limit / max(limit, float(norm)), self._count + 1
+        self._waiting.clear()
+        return self._total / self._count if self._count else None
