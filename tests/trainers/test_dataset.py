@@ -86,8 +86,12 @@ def test_labels_may_lie_beside_the_images(root, monkeypatch):
     for label in list(root.glob("labels/*/*")):
         label.rename(root / "images" / label.parent.name / label.name)
     assert_whole(dataset := read_dataset(root / "obj.data"))
-    assert dataset.darknet_gaps == ("some paths do not lead to their files from this working directory",)
+    assert "some paths do not lead to their files from this working directory" in dataset.darknet_gaps
     monkeypatch.chdir(root)
+    write(root / "obj.data", (root / "obj.data").read_text() + "backup = saved\n")
+    (gap,) = read_dataset(root / "obj.data").darknet_gaps
+    assert "no backup folder that exists" in gap
+    (root / "saved").mkdir()
     assert read_dataset(root / "obj.data").darknet_gaps == ()
 
 
@@ -129,6 +133,7 @@ def test_a_coco_file_is_found_where_cvat_or_others_put_it(tmp_path):
 def test_what_darknet_would_read_otherwise_is_noted(root, monkeypatch):
     monkeypatch.chdir(root)
     write(root / "obj.names", "no\n007\n".encode("utf-8-sig"))
+    write(root / "obj.data", (root / "obj.data").read_text() + "backup = .\n")
     assert read_dataset(root / "obj.data").darknet_gaps == (
         "its labels are not where Darknet looks, which is beside the images",
         "some text files have a byte order mark or are UTF-16",
