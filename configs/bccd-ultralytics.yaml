@@ -1,16 +1,17 @@
 # yolo11n on BCCD from random weights, with Ultralytics' defaults: batch 16, nbs 64 and optimizer auto.
-# docs/measurements.md describes the files.
+# It asks one question in five minutes: may the batch of 64 go through in one pass? docs/measurements.md describes the files.
 trainer: ultralytics
 cfg: yolo11n.yaml
 data: bccd/data.yaml
 recipe:
-  epochs: 30
+  epochs: 20
   imgsz: 320
+  val: false
 search:
-  global_batch: [64, 128]
+  global_batch: [64]
   subdivisions: [1, 4]
 goal:
   max_map_drop: 0.02
 budget:
-  images: 6150  # the whole recipe
-  time: 13m
+  trials: 2
+  confirm_seeds: 2
