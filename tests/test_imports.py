@@ -42,3 +42,11 @@ def test_reading_input_and_the_arithmetic_need_no_framework():
     )
     loaded = subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True, text=True)
     assert loaded.stdout.split() == []
+
+
+@pytest.mark.parametrize("below", ["_darknet", "_data", "_network", "_evaluation", "_meters", "_loop", "_export"])
+def test_what_the_adapters_build_on_does_not_import_them(below):
+    trees = [ast.parse(path.read_text()) for path in ROOT.glob(f"trainers/{below}/**/*.py")]
+    modules = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert modules
+    assert [name for name in modules if name.startswith(("trainers._adapters", "trainers._interface"))] == []

@@ -6,12 +6,12 @@ from pathlib import Path
 from search._hardware import count_ranks
 from search._output import write_output
 from search._terminal import say, warn
+from trainers._adapters.darknet_handover import darknet_caveats, darknet_command
 from trainers._contract import Layout
 from trainers._darknet.architecture import HeadMismatch, read_architecture
 from trainers._darknet.audit import warn_of_keys
 from trainers._darknet.cfg import Cfg, NotANumber, read_cfg
 from trainers._darknet.forks import FORK_NAMES, Fork, fatal_keys, repairs
-from trainers._darknet.handover import darknet_caveats, darknet_command
 from trainers._darknet.recipe import Recipe, read_recipe
 from trainers._darknet.scaling import Setting, baseline_of, scaled_cfg, scaled_for, scaling_note, settings
 from trainers._errors import InputError, bad_input, located

@@ -11,8 +11,8 @@ import pytest
 
 from search._cli import main
 from tests.support import demo_cfg, demo_text
+from trainers._adapters.darknet_handover import darknet_command
 from trainers._darknet.architecture import read_architecture
-from trainers._darknet.handover import darknet_command
 from trainers._darknet.weights import read_weights
 from trainers._network.network import Network
 

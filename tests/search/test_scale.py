@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from search._cli import main
 from tests.support import SHARED, demo_cfg, demo_text, needs_shared
+from trainers._adapters.darknet_handover import darknet_caveats, darknet_command
 from trainers._contract import Layout
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.cfg import parse_cfg
-from trainers._darknet.handover import darknet_caveats, darknet_command
 from trainers._darknet.recipe import read_recipe
 from trainers._darknet.scaling import baseline_of, scaled_cfg
 from trainers._network.network import Network

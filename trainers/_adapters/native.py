@@ -8,10 +8,10 @@ from pathlib import Path
 
 from trainers._adapters import Sources
 from trainers._adapters.cfg_based import CfgTrainer, shared_fields
+from trainers._adapters.darknet_handover import darknet_caveats, darknet_command
 from trainers._contract import Execution, Layout, Report, Scope, TrialSpec
 from trainers._darknet.cfg import read_cfg
 from trainers._darknet.forks import fatal_keys
-from trainers._darknet.handover import darknet_caveats, darknet_command
 from trainers._darknet.recipe import Recipe
 from trainers._interface import Abilities, Choice, Handover, Post
 from trainers._loop.execution import choose_execution

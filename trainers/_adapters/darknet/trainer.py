@@ -17,13 +17,13 @@ from trainers._adapters.darknet.fitness import check_fitness
 from trainers._adapters.darknet.inputs import DATA, data_text, write_dataset
 from trainers._adapters.darknet.snapshots import saving_period
 from trainers._adapters.darknet.trial import DarknetTrial, Setting
+from trainers._adapters.darknet_handover import gaps_for, training_arguments
 from trainers._adapters.outside import profile as profiling
 from trainers._adapters.outside.child import Child, Line
 from trainers._adapters.outside.tally import Tally
 from trainers._adapters.outside.tree import FOLDER, lay_out, laying_s, trial_folder
 from trainers._contract import Alive, Device, Files, Layout, Report, Scope, TrialSpec
 from trainers._darknet.cfg import read_cfg
-from trainers._darknet.handover import gaps_for, training_arguments
 from trainers._darknet.scaling import scaled_cfg, scaling_note, settings
 from trainers._files import write_atomically
 from trainers._interface import Abilities, Choice, Handover, Post, choosing_cards
