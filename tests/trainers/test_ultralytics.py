@@ -1,5 +1,6 @@
 """Ultralytics' traps. The contract and a real sweep have files of their own."""
 
+import json
 import math
 import shutil
 from dataclasses import replace
@@ -107,6 +108,28 @@ def test_a_dataset_that_it_would_read_differently_is_not_handed_over_as_it_is(tm
         shutil.copytree(data.parent / "labels" / split, data.parent / "images" / split, dirs_exist_ok=True)
     shutil.rmtree(data.parent / "labels")
     assert not reads_as_we_do(read_dataset(data), data)
+
+
+@pytest.mark.parametrize(
+    ("keys", "start", "same"),
+    [
+        ({"names": "classes.txt"}, "", False),
+        ({"val": ["images/val", "images/test"], "test": None}, "", True),
+        ({"val": "val.txt"}, "./", True),
+        ({"val": "val.txt"}, "{}/", True),
+        ({"val": "val.txt"}, "", False),
+        ({"val": "val.txt"}, "/moved/data/", False),
+    ],
+)
+def test_the_users_dataset_is_handed_over_only_if_it_would_list_the_same(tmp_path, keys, start, same):
+    write_project(tmp_path, "native")
+    home = tmp_path / "data"
+    (home / "classes.txt").write_text("a\nb\nc\n")
+    lines = (f"{start.format(home)}images/val/{image.name}\n" for image in (home / "images" / "val").iterdir())
+    (home / "val.txt").write_text("".join(lines))
+    data = home / "data.yaml"
+    data.write_text(json.dumps({key: value for key, value in (json.loads(data.read_text()) | keys).items() if value}))
+    assert reads_as_we_do(read_dataset(data), data) == same
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,19 @@
 """The files that Ultralytics reads a dataset from."""
 
+import glob
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
 from trainers._adapters.outside.tree import FOLDER, write_split
-from trainers._data.dataset import Dataset
+from trainers._data.dataset import Dataset, Split
 from trainers._paths import absolute
 from trainers._yaml import read_yaml
 
 DATA = f"{FOLDER}/data.yaml"
+_SUFFIXES = ("avif", "bmp", "dng", "heic", "heif", "jp2", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp")
 
 
 def write_dataset(dataset: Dataset, folder: Path) -> None:
@@ -22,7 +25,7 @@ def write_dataset(dataset: Dataset, folder: Path) -> None:
 
 
 def reads_as_we_do(dataset: Dataset, data: Path) -> bool:
-    """It is a YAML file, it needed no repair, and its images and labels are where Ultralytics looks for them."""
+    """It is a YAML file, it needed no repair, and Ultralytics finds the same classes, images and labels."""
     if data.suffix not in (".yaml", ".yml"):
         return False
     file = read_yaml(data)
@@ -30,13 +33,35 @@ def reads_as_we_do(dataset: Dataset, data: Path) -> bool:
         raise file.error(["channels"], "trials give Ultralytics three channels", "Remove this line")
     # It takes a relative `path` from the working directory, or from a folder in its settings.
     root = Path(file.text("path") or absolute(data.parent))
-    given = [file.data.get(split) for split in ("train", "val")]
-    entries = [entry for each in given for entry in (each if isinstance(each, list) else [each])]
-    if dataset.warnings or not (
-        root.is_absolute() and all(entry and (root / str(entry)).exists() for entry in entries)
-    ):
+    if dataset.warnings or not (root.is_absolute() and isinstance(file.data.get("names"), list | dict)):
         return False
-    splits = dataset.splits.values()
-    labelled = (image for split in splits for index, image in enumerate(split.images) if len(split.boxes_of(index)))
-    places = (f"{os.sep}labels{os.sep}".join(image.rsplit(f"{os.sep}images{os.sep}", 1)) for image in labelled)
-    return all(Path(place).with_suffix(".txt").exists() for place in places)
+    return all(_finds(dataset.splits[name], root, file.data.get(name)) for name in ("train", "val"))
+
+
+def _finds(split: Split, root: Path, given: object) -> bool:
+    entries = [root / str(entry) for entry in (given if isinstance(given, list) else [given])]
+    if not given or not all(entry.exists() for entry in entries):
+        return False
+    listed = (path for entry in entries for path in _listed(entry.resolve()))
+    images = [path for path in listed if path.rpartition(".")[2].lower() in _SUFFIXES]
+    ours = {os.path.realpath(image): len(split.boxes_of(index)) for index, image in enumerate(split.images)}
+    # It would take a relative path from the working directory.
+    if len(images) != len(split) or not all(map(os.path.isabs, images)):
+        return False
+    boxes = [ours.get(os.path.realpath(image)) for image in images]
+    return None not in boxes and all(
+        _label_file(image).exists() for image, count in zip(images, boxes, strict=True) if count
+    )
+
+
+def _listed(place: Path) -> Iterator[str]:
+    if place.is_dir():
+        # Unlike Path.rglob, this follows links and passes over hidden files.
+        yield from glob.iglob(f"{glob.escape(str(place))}/**/*.*", recursive=True)  # noqa: PTH207
+    else:
+        for line in place.read_text("utf-8-sig", errors="replace").strip().splitlines():
+            yield f"{place.parent}/{line[2:]}" if line.startswith("./") else line
+
+
+def _label_file(image: str) -> Path:
+    return Path("/labels/".join(image.rsplit("/images/", 1))).with_suffix(".txt")
