@@ -3,6 +3,7 @@
 import math
 import pickle
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import psutil
@@ -85,6 +86,13 @@ def test_it_scores_soon_after_each_point_and_on_the_test_split(whole):
         assert 0 < score.map50_95 < score.map50 <= 1
         assert score.map50 == pytest.approx(sum(pair[0] for pair in score.per_class) / 3)
     assert whole.reports[-1].test != evaluations[-1].score
+
+
+def test_a_program_has_left_its_log_by_each_score_on_which_it_may_be_stopped(subject, whole):
+    reports = [report for report in whole.reports if not isinstance(report, Alive)]
+    before = [earlier for earlier, later in pairwise(reports) if isinstance(later, Evaluated)]
+    logs = [isinstance(report, Files) and bool(report.contents.get("log.txt")) for report in before]
+    assert set(logs) == {subject.trainer.abilities.outside}
 
 
 def test_it_goes_on_from_a_checkpoint(subject, whole):

@@ -69,6 +69,8 @@ class DarknetTrial:
             for report in self._reports(lines):
                 if isinstance(report, Finished | Diverged):
                     break
+                if isinstance(report, Evaluated):  # The trial may be stopped on it.
+                    yield Files({"log.txt": self._output.log()})
                 yield report
         except (RuntimeError, OutOfMemory):
             yield Files({"log.txt": self._output.log()})

@@ -95,6 +95,7 @@ class UltralyticsTrial:
                 yield replace(progress, clip_factor=event["clip_factor"])
             case "evaluated":
                 tally.see_memory(event["memory_mib"])
+                yield self._log()  # The trial may be stopped on its score.
                 yield Evaluated(tally.images_seen, _score(event["score"]), event["seconds"])
             case "saved":
                 content = (path := self.folder / event["file"]).read_bytes()
