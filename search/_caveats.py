@@ -19,6 +19,7 @@ def caveats(conclusion: Conclusion, cut_short: str | None) -> list[str]:
         *survey_caveats(plan),
         *_edges(conclusion),
         *_clipping(conclusion),
+        *_batch_norm_lag(conclusion),
         *_reruns(conclusion),
     ]
     abilities = plan.trainer.abilities
@@ -78,6 +79,22 @@ def _clipping(conclusion: Conclusion) -> Iterator[str]:
             f"Clipping cut the winner's updates to a mean {100 * best.clip_factor:.2g}% of what its rate says. "
             "A clipped step does not grow with the batch, so the linear rule's step for k times the batch "
             "needs an lr_factor of up to k: see that search.lr_factor reaches it."
+        )
+
+
+def _batch_norm_lag(conclusion: Conclusion) -> Iterator[str]:
+    plan = conclusion.plan
+    settling, searched = plan.trainer.settling_passes, (one for one in conclusion.trials if one.role != "confirm")
+    passes = {trial.id: trial.passes_by(plan.schedule.images) for trial in searched if trial.status == "finished"}
+    if early := [f"{name} ({count:,})" for name, count in passes.items() if count < settling]:
+        outlook = (
+            "The recipe's whole length may bear their layouts: raise budget.images."
+            if plan.schedule.images < plan.workload.images
+            else "A training of this length reads as low, and a longer recipe may bear their layouts."
+        )
+        yield (
+            f"{plan.trainer.abilities.program}'s batch-norm statistics need about {settling} passes to settle. "
+            f"These made fewer, so their mAP may be far below what they learned: {some_of(early)}. {outlook}"
         )
 
 

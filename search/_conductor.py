@@ -196,8 +196,8 @@ class Conductor:
         reached = [
             r for r in rungs(schedule) if (each := trial.evaluation_for(r)) and each["images_seen"] == images_seen
         ]
-        drop = plan.sweep.goal.max_map_drop
-        if reached and (reason := reason_to_prune(trial, self._record.trials, reached[-1], drop)):
+        drop, settling = plan.sweep.goal.max_map_drop, plan.trainer.settling_passes
+        if reached and (reason := reason_to_prune(trial, self._record.trials, reached[-1], drop, settling)):
             self._end(trial_id, "pruned", reason)
 
     def _lost(self, trial_id: str, lost: Lost) -> None:

@@ -16,6 +16,9 @@ from trainers._data.dataset import Dataset
 if TYPE_CHECKING:
     from trainers._loop.ranks import Group
 
+# In time constants. They leave a thousandth of the start, whose variance may be a hundred times the true one.
+_SETTLING_TIMES = 7
+
 
 @dataclass(frozen=True, kw_only=True)
 class Abilities:
@@ -95,6 +98,8 @@ class Trainer(ABC):
     """The images of one, if it can train only whole epochs."""
     evaluation_period: int | None = None
     """In images, if it evaluates by a rule of its own and not where a spec asks."""
+    batch_norm_momentum: float | None = None
+    """If it scores with batch norm's running statistics, the share by which one pass moves them."""
     gradient_bytes: int | None = None
     """If its ranks add up that much once an update, so that more of them can be predicted."""
 
@@ -143,6 +148,12 @@ class Trainer(ABC):
     def execution(self, layouts: Collection[Layout], trials: int, images: float) -> Execution:
         """What repays on GPUs, for that many trials of that many images each. The length may be infinite."""
         return "eager"
+
+    @property
+    def settling_passes(self) -> int:
+        """After fewer, its scores may be far too low: the statistics still hold some of what they started from."""
+        momentum = self.batch_norm_momentum
+        return round(_SETTLING_TIMES / momentum) if momentum else 0
 
     def resized(self, images: int) -> Schedule:
         """The schedule of a trial of at least that length."""

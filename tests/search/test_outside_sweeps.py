@@ -109,6 +109,9 @@ def test_a_sweep_through_ultralytics_records_what_its_optimizer_did(tmp_path, ca
         assert float(trial["arguments"]["weight_decay"]) == float(run.data.params["arguments.weight_decay"]) == decay
     assert 0 < trials[1]["clip_factor"] < trials[0]["clip_factor"] < 0.9  # A sum over more images is longer.
     assert "Clipping cut the winner's updates" in output
+    assert any(
+        "about 233 passes" in each and ": t000 (36), t001 (18). A training" in each for each in result["caveats"]
+    )
     assert files_of(tmp_path / "data") == data
     assert not [*tmp_path.glob("runs"), *tmp_path.glob("yolo*")]
 

@@ -102,6 +102,13 @@ def test_only_hopeless_search_trials_are_pruned(mine, others, pruned):
     assert bool(reason_to_prune(mine, [mine, *others], 6400 - 10, 0.01)) == pruned
 
 
+@pytest.mark.parametrize(("subdivisions", "settling", "pruned"), [(4, 230, False), (4, 100, True), (1, 230, True)])
+def test_a_trial_is_not_pruned_for_its_batch_norms_lag(subdivisions, settling, pruned):
+    """It has made 100 passes."""
+    mine, other = trial("a", 0.0), trial("b", 0.6, layout=(1, 64, subdivisions))
+    assert bool(reason_to_prune(mine, [mine, other], 6400, 0.01, settling)) == pruned
+
+
 COUNTS = st.lists(st.integers(1, 48), min_size=1, max_size=4, unique=True)
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -85,6 +86,20 @@ def test_a_run_that_did_not_do_its_work_gives_no_result(tmp_path, training, erro
     with pytest.raises(error, match=said):
         reports.extend(trainer.train(spec_for(trainer), Post((), tmp_path / "scratch")))
     assert training.splitlines()[0].encode() in reports[-1].contents["log.txt"]
+
+
+@needs_darknet
+def test_the_original_is_handed_the_trials_layout_even_of_a_darknet_dataset(tmp_path):
+    """It would look under labels/ for the labels of whatever lies under images/."""
+    trainer = read_inputs(write_project(tmp_path, "darknet")).trainer
+    trainer = replace(trainer, dataset=replace(trainer.dataset, darknet_gaps=()))
+    winner = Choice(
+        layout=Layout(1, 8, 1), learning_rate=0.001, warmup_factor=1, origin="", device="cpu", cpus=1, seed=0
+    )
+    for lineage in ("original", "alexeyab"):
+        handover = replace(trainer, build=replace(trainer.build, lineage=lineage)).handover(winner, tmp_path, None)
+        assert (" net.data " in handover.command) == (lineage == "original")
+        assert any("-map" in caveat for caveat in handover.caveats) == (lineage != "original")
 
 
 def test_one_bad_update_is_forgiven_and_three_are_not(tmp_path):

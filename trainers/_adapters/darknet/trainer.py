@@ -41,7 +41,7 @@ def read(sources: Sources) -> "Darknet":
     project = read_project(cfg, sources.data, sources.weights, by_darknet=True)
     check_fitness(build, cfg, project, sources.weights)
     caveats = [
-        "Speed and memory are this Darknet's, without its -map. The mAP is our evaluator's, on the weights it saved.",
+        "Speed and memory are this Darknet's, without evaluations. The mAP is our evaluator's, on its saved weights.",
         "Darknet draws its random numbers from the clock, so a seed names a run and cannot repeat it.",
     ]
     if project.recipe.augmentation.random:
@@ -59,6 +59,7 @@ def read(sources: Sources) -> "Darknet":
         abilities=Abilities(devices=["cuda" if build.gpu else "cpu"], outside=True),
         evaluations=0,
         caveats=tuple(caveats),
+        batch_norm_momentum=0.01 if build.gpu or build.lineage == "original" else 0.1,
         build=build,
     )
 
@@ -101,7 +102,9 @@ class Darknet(CfgTrainer):
 
     def handover(self, winner: Choice, folder: Path, devices: Sequence[int] | None) -> Handover:
         gpus, cfg, weights = winner.layout.gpus * self.build.gpu, self.abilities.recipe_file, self.weights_path
-        caveats, before = ["It was timed without -map, whose evaluations would add to the time."], ""
+        caveats, before = [], ""
+        if self.build.lineage != "original":
+            caveats.append("It was timed without -map, whose evaluations would add to the time.")
         if self._gaps:
             before = f"cd {shlex.quote(str(folder.absolute()))} && "
             arguments = training_arguments(DATA, cfg, absolute(weights) if weights else None, gpus, *self.build.flags)
@@ -123,6 +126,8 @@ class Darknet(CfgTrainer):
 
     @property
     def _gaps(self) -> list[str]:
+        if self.build.lineage == "original":
+            return ["the original Darknet finds a label by rewriting words anywhere in its image's path"]
         return gaps_for(self.build.fork, self.dataset.darknet_gaps)
 
     def _run(self, spec: TrialSpec, post: Post, tally: Tally, *, timing_only: bool) -> Generator[Report, None, None]:

@@ -69,6 +69,7 @@ def read(sources: Sources) -> "Ultralytics":
             ("Ultralytics", dotted(version)),
         ),
         caveats=_CAVEATS,
+        batch_norm_momentum=0.03,
         epoch=recipe.epoch,
         evaluation_period=recipe.epoch if arguments["val"] else None,
         recipe=recipe,
