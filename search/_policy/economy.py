@@ -35,12 +35,14 @@ def spent(trials: Sequence[Trial], profiles: Sequence[Profile], elapsed_s: float
 
 
 def payback(cost: Projection, ranking: Ranking, verdict: Verdict | None, goal: Goal) -> int | None:
-    """How many whole trainings save what the sweep cost, in the goal's measure. None if the winner saves nothing."""
+    """How many whole trainings save what the sweep cost, in the goal's measure. None if the winner may save nothing."""
     best, standard = ranking.best, ranking.standard
     if goal.optimize == "map" or best is None or standard is None or best is standard:
         return None
     ours, theirs = (getattr(ranking.projections.get(trial.layout), goal.optimize, None) for trial in (best, standard))
-    if theirs and verdict and verdict.deciding.log_gain:
-        ours = theirs / math.exp(verdict.deciding.log_gain.value)
+    if verdict and (gain := verdict.deciding.log_gain) and (theirs_rerun := verdict.deciding.standard_cost):
+        if (interval := gain.interval()) and interval[0] <= 0:
+            return None
+        ours, theirs = theirs_rerun / math.exp(gain.value), theirs_rerun
     total = getattr(cost, goal.optimize)
     return math.ceil(total / (theirs - ours)) if total and ours and theirs and ours < theirs else None

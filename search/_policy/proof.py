@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any, Literal, get_args
 
 from search._policy.intervals import CONFIDENCE, Difference
@@ -34,6 +34,8 @@ class Comparison:
     """In the search."""
     map50: float | None
     """The mean of the finalist's reruns."""
+    standard_cost: float | None
+    """In the goal's cost, by the standard's reruns."""
     log_speedup: Difference | None
     log_gain: Difference | None
     """In the goal's cost."""
@@ -193,10 +195,14 @@ class Proof:
             )
             return Difference.of(ours, theirs) if ours and theirs else None
 
-        def saving(measure: str) -> Difference | None:
-            costs = {trial.id: getattr(project_alone(trial, self._workload, goal), measure) for trial in timed}
-            return difference({name: -math.log(cost) for name, cost in costs.items() if cost})
+        def cost(trial: Trial, measure: str) -> float | None:
+            return getattr(project_alone(trial, self._workload, goal), measure) or None
 
+        def saving(measure: str) -> Difference | None:
+            return difference({trial.id: -math.log(each) for trial in timed if (each := cost(trial, measure))})
+
+        measure = "time" if goal.optimize == "map" else goal.optimize
+        standards = [each for trial in timed if trial.rerun_of == standard.id and (each := cost(trial, measure))]
         return Comparison(
             standard=standard,
             finalist=finalist,
@@ -205,8 +211,9 @@ class Proof:
             broken=tuple(trial for trial in reruns if trial not in sound),
             seemed_cheaper=self._seems_cheaper(finalist),
             map50=fmean(scores) if scores else None,
+            standard_cost=geometric_mean(standards) if standards else None,
             log_speedup=saving("time"),
-            log_gain=saving("time" if goal.optimize == "map" else goal.optimize),
+            log_gain=saving(measure),
             map50_delta=difference({trial.id: trial.map50 for trial in sound}),
             test_map50_delta=difference({trial.id: trial.test_map50 for trial in sound}),
         )

@@ -174,6 +174,18 @@ def test_the_sweep_says_what_it_cost_and_when_that_is_repaid(tmp_path):
     assert cost_line(conclusion).endswith("a price of 6.40. The winner repays that cost in a predicted 7 trainings.")
 
 
+def test_the_payback_comes_from_the_reruns_alone(tmp_path):
+    conclusion = story(tmp_path, {})
+
+    def payback(speeds):
+        trials = [replace(each, images_per_s=speeds(each) or each.images_per_s) for each in conclusion.trials]
+        anew = type(conclusion).of(conclusion.plan, trials)
+        return replace(anew, cost=Projection(1000, 1, None, None)).payback_trainings
+
+    assert payback(lambda each: None) == payback(lambda each: 10 * (each.id == "t000")) == 11
+    assert payback(lambda each: each.rerun_of == "t001" and (50, 200, 800)[each.seed - 1]) is None
+
+
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), max_size=12, unique=True))
 def test_the_front_holds_those_that_nothing_beats_in_both(points):
     trials = [trial(str(point), point[1] / 10, layout=(1, point[0], 1)) for point in points]
