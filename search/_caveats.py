@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from search._conclusion import Conclusion
 from search._hardware import count_ranks
+from search._plan import Plan
 from search._policy.ranking import on_one_path, timed_apart
 from search._policy.space import FEWEST_UPDATES, NEAR
 from search._survey import survey_caveats
@@ -69,7 +70,7 @@ def _edges(conclusion: Conclusion) -> Iterator[str]:
     if plan.sweep.goal.optimize != "map" and len(batches) > 1 and best.global_batch >= max(batches):
         yield "The winner has the largest batch that was searched, so a larger search.global_batch may do better."
     if best.updates and best.updates < FEWEST_UPDATES:
-        yield f"The winner made only {counted(best.updates, 'update')}, which says little. Raise budget.images."
+        yield f"The winner made only {counted(best.updates, 'update')}, which says little. {_lengthen(plan)}"
 
 
 def _clipping(conclusion: Conclusion) -> Iterator[str]:
@@ -83,19 +84,22 @@ def _clipping(conclusion: Conclusion) -> Iterator[str]:
 
 
 def _batch_norm_lag(conclusion: Conclusion) -> Iterator[str]:
-    plan = conclusion.plan
-    settling, searched = plan.trainer.settling_passes, (one for one in conclusion.trials if one.role != "confirm")
-    passes = {trial.id: trial.passes_by(plan.schedule.images) for trial in searched if trial.status == "finished"}
-    if early := [f"{name} ({count:,})" for name, count in passes.items() if count < settling]:
-        outlook = (
-            "The recipe's whole length may bear their layouts: raise budget.images."
-            if plan.schedule.images < plan.workload.images
-            else "A training of this length reads as low, and a longer recipe may bear their layouts."
-        )
-        yield (
-            f"{plan.trainer.abilities.program}'s batch-norm statistics need about {settling} passes to settle. "
-            f"These made fewer, so their mAP may be far below what they learned: {some_of(early)}. {outlook}"
-        )
+    plan, standard, trainer = conclusion.plan, conclusion.ranking.standard, conclusion.plan.trainer
+    finished = (trial for trial in conclusion.trials if trial.role != "confirm" and trial.status == "finished")
+    passes = {trial.id: trainer.passes(trial.layout, plan.schedule.images) for trial in finished}
+    if not (early := {name: count for name, count in passes.items() if count < trainer.settling_passes}):
+        return
+    names = some_of([f"{name} ({count:,})" for name, count in early.items()])
+    flatters = standard and standard.id in early
+    yield (
+        f"In {trainer.abilities.program}, batch norm needs about {trainer.settling_passes} passes to settle. "
+        f"These made fewer, so their mAP may be far below what they learned: {names}. "
+        f"{'That may flatter whatever is held against them. ' if flatters else ''}{_lengthen(plan)}"
+    )
+
+
+def _lengthen(plan: Plan) -> str:
+    return "Raise budget.images." if plan.schedule.images < plan.workload.images else "Lengthen the recipe."
 
 
 def _reruns(conclusion: Conclusion) -> Iterator[str]:

@@ -76,7 +76,7 @@ def _file_changes(inputs: Inputs, before: Mapping[str, Any], now: Mapping[str, A
 
     if differs("program") and before["sweep"]["trainer"] == now["sweep"]["trainer"]:
         yield at("trainer", changed("the program", *(facts["fingerprints"].get("program") for facts in (before, now))))
-    if differs("model_sha256"):
+    if differs("model") or differs("model_sha256"):
         yield at("cfg", "the model has changed")
     if differs("weights_sha256"):
         yield at("weights", "the starting weights have changed")

@@ -71,6 +71,7 @@ class Conductor:
             return None
         checkpoint = self._checkpoints.newest(trial.id, warn) if trial.restarts else None
         trial = replace(trial, images_seen=images_of(checkpoint) if checkpoint else 0)
+        self._results.set_log_aside(trial)
         self._record.add(trial)
         self._running[trial.id] = _Attempt(checkpoint)
         self._publish(trial)
@@ -196,8 +197,9 @@ class Conductor:
         reached = [
             r for r in rungs(schedule) if (each := trial.evaluation_for(r)) and each["images_seen"] == images_seen
         ]
-        drop, settling = plan.sweep.goal.max_map_drop, plan.trainer.settling_passes
-        if reached and (reason := reason_to_prune(trial, self._record.trials, reached[-1], drop, settling)):
+        settled = plan.trainer.passes(trial.layout, images_seen) >= plan.trainer.settling_passes
+        drop = plan.sweep.goal.max_map_drop
+        if reached and (reason := reason_to_prune(trial, self._record.trials, reached[-1], drop, settled=settled)):
             self._end(trial_id, "pruned", reason)
 
     def _lost(self, trial_id: str, lost: Lost) -> None:

@@ -182,8 +182,8 @@ class Run:
         terminal.show_findings(diagnose(record))
         terminal.say(f"\n{terminal.result_table(self._plan, record.trials, ranking)}\n\n{record.facts['reason']}")
         terminal.say(record.facts["cost"])
+        terminal.say("\n".join(record.facts["caveats"]))
         if handover := results.handover():
-            terminal.say("\n".join(record.facts["caveats"]))
             whole, abilities = f"on the recipe's {self._plan.workload.images:,} images", record.abilities
             if abilities.outside:
                 terminal.say(f"\nTrain the winner {whole} with")

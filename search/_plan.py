@@ -80,7 +80,7 @@ class Plan:
     def next_to_profile(self, models: Models, everywhere: bool = False) -> Layout | None:
         layouts = [layout for layout in self._contenders if layout.gpus <= self.capacity]
         cost = cost_by(models, self.workload, self.sweep.goal)
-        return next_to_profile(models, layouts, self.baseline.layout, cost, everywhere)
+        return next_to_profile(models, layouts, self.baseline.layout, cost, self._settles, everywhere)
 
     def ladder(self, trials: Sequence[Trial] = ()) -> list[Layout]:
         """The layouts that could win, the cheapest first."""
@@ -92,7 +92,7 @@ class Plan:
         # The baseline's evaluations alone, so that the order stays as it is once that has ended.
         cost = cost_by(self.models, self.workload, goal, self.pace(trials[:1]).eval_s)
         tried = {trial.layout for trial in trials}
-        return shortlist(layouts, self.baseline.layout, cost, tried, every_batch=goal.optimize == "map")
+        return shortlist(layouts, self.baseline.layout, cost, self._settles, tried, every_batch=goal.optimize == "map")
 
     def candidates(self, trials: Sequence[Trial], *, thorough: bool) -> Iterator[Candidate]:
         """What the search would train next, the most useful first."""
@@ -125,6 +125,12 @@ class Plan:
         count = budget.trials - len(controls)
         count = count if budget.is_thorough else min(count, USUAL_SEARCH_TRIALS)
         return Programme(controls, rivals, count, budget.confirm_seeds)
+
+    def _settles(self, layout: Layout) -> bool:
+        """Or it lags no more than the baseline does."""
+        trainer, images = self.trainer, self.schedule.images
+        needed = min(trainer.settling_passes, trainer.passes(self.baseline.layout, images))
+        return trainer.passes(layout, images) >= needed
 
     @property
     def _contenders(self) -> set[Layout]:

@@ -36,7 +36,7 @@ def describe(plan: Plan, manifest: Manifest) -> dict[str, Any]:
 def describe_plan(plan: Plan) -> dict[str, Any]:
     sweep = plan.sweep.model_dump(mode="json", exclude={"tracking_uri"})
     sweep["cpus_per_gpu"], sweep["budget"]["images"] = plan.cpus_per_gpu, plan.schedule.images
-    sweep["execution"] = plan.execution
+    sweep["execution"], sweep["recipe"]["fork"] = plan.execution, plan.trainer.read_as
     for key in ("gpus", "global_batch", "subdivisions"):
         sweep["search"][key] = sorted({getattr(layout, key) for layout in plan.space.layouts})
     sweep["search"]["lr_factor"] = plan.space.lr_factor.model_dump()

@@ -63,6 +63,11 @@ class Results:
         for name, content in contents.items():
             write_atomically(folder / name, content)
 
+    def set_log_aside(self, trial: Trial) -> None:
+        """Before it starts again, since that of its last attempt may say why that ended."""
+        if (log := trial_folder(self.folder, trial.id) / "log.txt").exists():
+            log.replace(log.with_name(f"log.{trial.restarts}.txt"))
+
     def reopen(self) -> None:
         """An earlier verdict no longer holds. Its files stay until there is a new one."""
         self._record.set_facts(

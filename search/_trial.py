@@ -105,10 +105,6 @@ class Trial:
         """For how long it held its devices, but for attempts that were lost."""
         return (self.start_up_s or 0) + (self.train_s or 0) + sum(each["eval_s"] for each in self.evaluations)
 
-    def passes_by(self, images: int) -> int:
-        """Each rank's forward passes."""
-        return images * self.subdivisions // self.global_batch
-
     def evaluation_for(self, rung: int) -> dict[str, float] | None:
         """The first from there on, unless that came far later. Not every trainer can stop at any update."""
         latest = max(rung + self.global_batch, _LATEST_FOR_RUNG * rung)

@@ -47,6 +47,7 @@ def test_reading_input_and_the_arithmetic_need_no_framework():
 @pytest.mark.parametrize("below", ["_darknet", "_data", "_network", "_evaluation", "_meters", "_loop", "_export"])
 def test_what_the_adapters_build_on_does_not_import_them(below):
     trees = [ast.parse(path.read_text()) for path in ROOT.glob(f"trainers/{below}/**/*.py")]
-    modules = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    modules = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
     assert modules
     assert [name for name in modules if name.startswith(("trainers._adapters", "trainers._interface"))] == []

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trainers._contract import Baseline, Device, Execution, Layout, Report, Scope, TrialSpec
+from trainers._darknet.forks import Fork
 from trainers._darknet.schedule import Schedule
 from trainers._data.dataset import Dataset
 
@@ -100,6 +101,8 @@ class Trainer(ABC):
     """In images, if it evaluates by a rule of its own and not where a spec asks."""
     batch_norm_momentum: float | None = None
     """If it scores with batch norm's running statistics, the share by which one pass moves them."""
+    read_as: Fork | None = None
+    """The fork that runs the recipe today, if that is a Darknet cfg."""
     gradient_bytes: int | None = None
     """If its ranks add up that much once an update, so that more of them can be predicted."""
 
@@ -155,6 +158,12 @@ class Trainer(ABC):
         momentum = self.batch_norm_momentum
         return round(_SETTLING_TIMES / momentum) if momentum else 0
 
+    def passes(self, layout: Layout, images: int) -> int:
+        """Each rank's forward passes. An epoch's last batch may be short."""
+        batch = layout.gpus * layout.micro_batch
+        epochs, rest = divmod(images, self.epoch) if self.epoch else (0, images)
+        return epochs * math.ceil((self.epoch or 0) / batch) + math.ceil(rest / batch)
+
     def resized(self, images: int) -> Schedule:
         """The schedule of a trial of at least that length."""
         return self.schedule.resized(math.ceil(images / self.epoch) * self.epoch if self.epoch else images)
@@ -162,10 +171,3 @@ class Trainer(ABC):
     def snapped(self, schedule: Schedule, layout: Layout) -> Schedule:
         """As it will be trained."""
         return schedule if self.epoch else schedule.snapped(layout.global_batch)
-
-
-def choosing_cards(devices: Sequence[int] | None, gpus: int) -> list[str]:
-    """The variables before a command that keep it to the first `gpus` of `devices`. CUDA counts the fastest first."""
-    if not devices or not gpus:
-        return []
-    return ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(map(str, devices[:gpus]))}"]

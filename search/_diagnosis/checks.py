@@ -93,7 +93,8 @@ def starved_loader(case: Case) -> Symptom | None:
     if trial.card_cache_mib:
         remedy = "They were already on the card, so the network is too small to hide the host's work on their labels."
         return _symptom(share, evidence, f"{remedy} Use a faster host, or a smaller card.")
-    return _symptom(share, evidence, f"Raise cpus_per_gpu, or store {smaller}")
+    limits = "cpus_per_gpu" + " and recipe.workers" * ("workers" in trial.arguments)
+    return _symptom(share, evidence, f"Raise {limits}, or store {smaller}")
 
 
 def low_utilization(case: Case) -> Symptom | None:

@@ -19,28 +19,31 @@ def rungs(schedule: Schedule) -> tuple[int, ...]:
 
 
 def reason_to_prune(
-    trial: Trial, trials: Sequence[Trial], rung: int, max_map_drop: float, settling_passes: int = 0
+    trial: Trial, trials: Sequence[Trial], rung: int, max_map_drop: float, *, settled: bool = True
 ) -> str | None:
     """A trial goes on if it is in the better half of those that have reached the rung so far.
 
     We depart from the paper, since the winner is the fastest trial that is good enough, and not the most
     accurate. Controls always go on. Only trials of one global batch and warm-up are compared, because large
     batches and long warm-ups start slowly. A trial close behind the better half, or behind the baseline, is not
-    hopeless. Before its batch norm has settled, a trial is not compared with those that have made more passes.
+    hopeless. Until its batch norm has `settled`, it must also lie behind those that have made no more passes.
     """
 
     def map50_of(other: Trial) -> float | None:
         return each["map50"] if (each := other.evaluation_for(rung)) else None
+
+    def cutoff_among(others: Sequence[Trial]) -> float:
+        scores = sorted((score for score in map(map50_of, others) if score is not None), reverse=True)
+        return scores[math.ceil(len(scores) / _REDUCTION) - 1]
 
     mine = map50_of(trial)
     if trial.role != "search" or mine is None:
         return None
     kind = trial.global_batch, trial.warmup_factor
     peers = [other for other in trials if (other.global_batch, other.warmup_factor) == kind]
-    if trial.passes_by(rung) < settling_passes:
-        peers = [other for other in peers if other.subdivisions <= trial.subdivisions]
-    scores = sorted((score for score in map(map50_of, peers) if score is not None), reverse=True)
-    cutoff = scores[math.ceil(len(scores) / _REDUCTION) - 1]
+    cutoff = cutoff_among(peers)
+    if not settled:
+        cutoff = min(cutoff, cutoff_among([other for other in peers if other.subdivisions <= trial.subdivisions]))
     baseline = next((map50_of(other) for other in trials if other.role == "baseline"), None)
     # A baseline that is learning nothing is no standard to be near.
     bar = min(cutoff, baseline) if baseline is not None and baseline >= LEAST_MAP50 else cutoff

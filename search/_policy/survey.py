@@ -19,6 +19,8 @@ _CRASHES_TO_GIVE_UP = 2
 _WIDEST_GAP = 4
 
 Cost = Callable[[Layout], float]
+Settles = Callable[[Layout], bool]
+"""Whether a trial makes enough passes for its batch norm's running statistics."""
 
 
 def predicted(models: Models, layout: Layout, workload: Workload, goal: Goal, eval_s: float) -> Projection | None:
@@ -39,7 +41,12 @@ def cost_by(models: Models, workload: Workload, goal: Goal, eval_s: float = 0) -
 
 
 def shortlist(
-    layouts: Collection[Layout], baseline: Layout, cost: Cost, tried: Collection[Layout] = (), every_batch: bool = False
+    layouts: Collection[Layout],
+    baseline: Layout,
+    cost: Cost,
+    settles: Settles,
+    tried: Collection[Layout] = (),
+    every_batch: bool = False,
 ) -> list[Layout]:
     """The cheapest layout of each batch, cheapest first. The baseline's is among them if it is among `layouts`.
 
@@ -52,19 +59,26 @@ def shortlist(
     safe = min(SAFE_MICRO_BATCH, baseline.micro_batch)
     chosen, to_beat = {baseline} & set(costs), math.inf
     for batch, alike in sorted(by_batch.items()):
-        for group in filter(None, (alike, [layout for layout in alike if layout.micro_batch >= safe])):
+        steady = [layout for layout in alike if layout.micro_batch >= safe]
+        settled = list(filter(settles, steady)) or list(filter(settles, alike))
+        for group in filter(None, (alike, steady, settled)):
             least = min(map(costs.__getitem__, group))
             tied = (layout for layout in group if costs[layout] <= _TIE * least)
             best = min(tied, key=lambda x: (x != baseline, x not in tried, x.gpus, x.subdivisions))
             if every_batch or _TIE * costs[best] < to_beat:
                 chosen.add(best)
         if batch >= baseline.global_batch:
-            to_beat = min((costs[layout] for layout in chosen if layout.micro_batch >= safe), default=math.inf)
+            to_beat = min((costs[x] for x in chosen if x.micro_batch >= safe and settles(x)), default=math.inf)
     return sorted(chosen, key=lambda layout: (costs[layout], layout))
 
 
 def next_to_profile(
-    models: Models, layouts: Collection[Layout], baseline: Layout, cost: Cost, everywhere: bool = False
+    models: Models,
+    layouts: Collection[Layout],
+    baseline: Layout,
+    cost: Cost,
+    settles: Settles,
+    everywhere: bool = False,
 ) -> Layout | None:
     """What the models need, and then whatever they put on the shortlist unmeasured. None when that is all done.
 
@@ -76,12 +90,11 @@ def next_to_profile(
     if baseline in layouts and baseline not in tried:
         return baseline
     fitting = sorted(filter(models.fits, layouts))
-    return next(
-        (layout for layout in _wanted(models, fitting, baseline, cost, everywhere) if layout not in tried), None
-    )
+    wanted = _wanted(models, fitting, shortlist(fitting, baseline, cost, settles), everywhere)
+    return next((layout for layout in wanted if layout not in tried), None)
 
 
-def _wanted(models: Models, layouts: list[Layout], baseline: Layout, cost: Cost, everywhere: bool) -> Iterator[Layout]:
+def _wanted(models: Models, layouts: list[Layout], listed: list[Layout], everywhere: bool) -> Iterator[Layout]:
     """Those of one GPU count come together where they can, since they share their processes."""
     sizes = {layout.micro_batch for layout in models.measured}
     home = [layout for layout in layouts if layout.gpus == layouts[0].gpus]
@@ -96,7 +109,6 @@ def _wanted(models: Models, layouts: list[Layout], baseline: Layout, cost: Cost,
     if len(splits := {layout.subdivisions for layout in models.measured}) < 2:
         others = [layout for layout in home if layout.subdivisions not in splits]
         yield from sorted(others, key=lambda layout: (layout.micro_batch not in sizes, layout.micro_batch))
-    listed = shortlist(layouts, baseline, cost)
     counts = {layout.gpus for layout in models.measured}
     current = models.profiles[-1].gpus if models.profiles else 0
     for count in sorted({layout.gpus for layout in layouts} - counts):

@@ -17,9 +17,9 @@ from search._ray.courier import Courier
 from search._ray.rank import Rank
 from search._trial import Lost
 from trainers._contract import Alive, Device, Report, Scope, TrialSpec
-from trainers._darknet.log import without_escapes
 from trainers._data.staging import Manifest
 from trainers._errors import InputError, OutOfMemory
+from trainers._escapes import without_escapes
 from trainers._interface import Trainer
 
 LEAST_START_UP_S = 30

@@ -50,6 +50,8 @@ def test_a_sweep_through_darknet_survives_a_kill_and_hands_over_a_command_that_t
     assert [(each.status, each.images_seen) for each in (baseline, linear)] == [("finished", 1600)] * 2
     assert (linear.global_batch, linear.learning_rate, linear.updates) == (8, 0.002, 200)
     assert baseline.map50 > 0.05
+    first, second = ((out / "trials" / "t000" / name).read_text() for name in ("log.1.txt", "log.txt"))
+    assert (" 8 images" in first, " 8 images" in second) == (True, False)
     assert "\nbatch=8\n" in (out / "trials" / "t001" / "net.cfg").read_text()
     assert [run.data.params["arguments.max_batches"] for run in runs_of(result)] == ["400", "200"]
     assert files_of(home / "data") == data
@@ -109,10 +111,9 @@ def test_a_sweep_through_ultralytics_records_what_its_optimizer_did(tmp_path, ca
         assert float(trial["arguments"]["weight_decay"]) == float(run.data.params["arguments.weight_decay"]) == decay
     assert 0 < trials[1]["clip_factor"] < trials[0]["clip_factor"] < 0.9  # A sum over more images is longer.
     assert "Clipping cut the winner's updates" in output
-    assert any(
-        "about 233 passes" in each and ": t000 (36), t001 (18). A training" in each for each in result["caveats"]
-    )
+    assert any("about 233 passes" in each and ": t000 (36), t001 (18). " in each for each in result["caveats"])
     assert files_of(tmp_path / "data") == data
+    assert "alexeyab" not in str([run.data for run in runs_of(result)])
     assert not [*tmp_path.glob("runs"), *tmp_path.glob("yolo*")]
 
     winner = [each["id"] for each in trials].index(result["best"])
@@ -122,3 +123,7 @@ def test_a_sweep_through_ultralytics_records_what_its_optimizer_did(tmp_path, ca
     assert run_yolo(tmp_path, shlex.split(result["ultralytics_command"])) == trainings[winner]
     assert main(["train", str(out)]) == 2
     assert "Ultralytics" in capsys.readouterr().err
+    (path := tmp_path / "sweep.yaml").write_text(path.read_text().replace("small.yaml", "other.yaml"))
+    (tmp_path / "small.yaml").rename(tmp_path / "other.yaml")  # A name may choose the model's scale.
+    with started(RUN, tmp_path) as command:
+        assert "the model has changed" in command.finish(2)

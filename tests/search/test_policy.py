@@ -102,11 +102,18 @@ def test_only_hopeless_search_trials_are_pruned(mine, others, pruned):
     assert bool(reason_to_prune(mine, [mine, *others], 6400 - 10, 0.01)) == pruned
 
 
-@pytest.mark.parametrize(("subdivisions", "settling", "pruned"), [(4, 230, False), (4, 100, True), (1, 230, True)])
-def test_a_trial_is_not_pruned_for_its_batch_norms_lag(subdivisions, settling, pruned):
-    """It has made 100 passes."""
-    mine, other = trial("a", 0.0), trial("b", 0.6, layout=(1, 64, subdivisions))
-    assert bool(reason_to_prune(mine, [mine, other], 6400, 0.01, settling)) == pruned
+@pytest.mark.parametrize(
+    ("others", "settled", "pruned"),
+    [
+        ([(0.6, 4)], False, False),
+        ([(0.6, 4)], True, True),
+        ([(0.6, 1)], False, True),
+        ([(0.6, 1), (0.1, 4), (0.1, 4)], False, False),
+    ],
+)
+def test_a_trial_is_not_pruned_for_its_batch_norms_lag(others, settled, pruned):
+    trials = [trial("a", 0.3), *(trial("b", map50, layout=(1, 64, subdivisions)) for map50, subdivisions in others)]
+    assert bool(reason_to_prune(trials[0], trials, 6400, 0.01, settled=settled)) == pruned
 
 
 COUNTS = st.lists(st.integers(1, 48), min_size=1, max_size=4, unique=True)

@@ -138,7 +138,7 @@ def test_what_darknet_would_do_otherwise_is_said():
     recipe, alone = read_recipe(demo_cfg()), Layout(1, 16, 2)
     assert darknet_caveats(recipe, alone, "alexeyab", weights="a.conv.29") == []
     data, weights = darknet_caveats(recipe, alone, "hank", gaps=["it has no .data file"], weights="a.conv.29")
-    assert data == "Darknet would not read the dataset as the trials did: it has no .data file."
+    assert data == "Darknet would not read the dataset as the trials did: it has no .data file. Mend that first."
     assert weights.startswith("The command leaves out a.conv.29")
 
 

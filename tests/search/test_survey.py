@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search._policy.models import Extended, Models, Profile
+from search._policy.survey import shortlist
 from search._survey import survey_caveats
 from tests.search.builders import plan_of, trial
 from tests.search.simulated import surveyed, usual_speed
@@ -90,3 +91,19 @@ def test_absent_gpus_pay_for_a_ring_all_reduce_and_present_ones_keep_their_measu
     models = Extended([one], gradient_bytes=80_000_000, bytes_per_s=10e9)
     assert models.images_per_s(one.layout) == 3200
     assert math.isclose(models.images_per_s(Layout(8, 256, 1)), 256 / (0.01 + 2 * 7 / 8 * 0.008 + 14e-5))
+
+
+@pytest.mark.parametrize(("fewest", "kept"), [(1, [1, 16]), (4, [1, 4, 16]), (16, [1, 16])])
+def test_a_batch_also_keeps_its_cheapest_layout_whose_batch_norm_settles(fewest, kept):
+    layouts = [Layout(1, 64, subdivisions) for subdivisions in (1, 2, 4, 8, 16)]
+    listed = shortlist(layouts, layouts[-1], lambda x: x.subdivisions, lambda x: x.subdivisions >= fewest)
+    assert [layout.subdivisions for layout in listed] == kept
+
+
+def test_the_plan_shortlists_by_the_trainers_own_count_of_passes(tmp_path):
+    """The recipe has 12,800 images, so 2 subdivisions make 400 passes, and 4 make 800."""
+    plan = plan_of(tmp_path, "search: {gpus: [1], global_batch: [64], subdivisions: [1, 2, 4, 8]}")
+    lagging = replace(plan, inputs=replace(plan.inputs, trainer=replace(plan.trainer, batch_norm_momentum=0.01)))
+    added = set(surveyed(lagging, usual_speed).ladder()) - set(surveyed(plan, usual_speed).ladder())
+    assert added == {Layout(1, 64, 4)}
+    assert replace(plan.trainer, epoch=205).passes(Layout(1, 64, 1), 20 * 205) == 80

@@ -109,6 +109,15 @@ def test_one_bad_update_is_forgiven_and_three_are_not(tmp_path):
     assert only(reports, Progress)[-1].updates == 6
 
 
+@pytest.mark.parametrize(("loaded", "is_known"), [("", False), ("\nLoaded: 0.001 seconds", True)])
+def test_a_wait_that_darknet_does_not_print_is_unknown(tmp_path, loaded, is_known):
+    trainer = scripted(tmp_path, rounds(*((n, 5.0) for n in range(1, 9))).replace("\n", f"{loaded}\n"))
+    reports = []
+    with pytest.raises(RuntimeError, match="before it had finished"):
+        reports.extend(trainer.train(spec_for(trainer), Post((), tmp_path / "scratch")))
+    assert (only(reports, Progress)[-1].data_wait_share is not None) == is_known
+
+
 def test_mosaic_is_refused_for_a_build_without_opencv(tmp_path):
     with pytest.raises(InputError, match=r"net.cfg:\d+: this Darknet has no OpenCV"):
         scripted(tmp_path, net="mosaic=1")

@@ -28,7 +28,7 @@ from tests.adapters import (
 )
 from trainers._adapters.ultralytics import installation
 from trainers._adapters.ultralytics.arguments import Recipe
-from trainers._adapters.ultralytics.inputs import reads_as_we_do
+from trainers._adapters.ultralytics.inputs import check_channels, reads_as_we_do
 from trainers._contract import Evaluated, Finished, Layout, Progress, Started
 from trainers._data.reading import read_dataset
 from trainers._errors import InputError, OutOfMemory
@@ -91,7 +91,7 @@ def test_an_argument_that_cannot_be_used_is_named_with_its_line(tmp_path, key, v
 
 def test_without_the_extra_it_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(installation, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"sweep.yaml:1: .*AGPL.*yolosweep\[ultralytics\]"):
+    with pytest.raises(InputError, match=r"sweep.yaml:1: .*AGPL.*pip install .*\[ultralytics\]"):
         read_inputs(write_project(tmp_path, "ultralytics"))
 
 
@@ -103,7 +103,13 @@ def test_a_dataset_that_it_would_read_differently_is_not_handed_over_as_it_is(tm
     assert not reads_as_we_do(read_dataset(other), other)
     other.write_text(data.read_text().replace("{", '{"channels": 1, ', 1))
     with pytest.raises(InputError, match=r"other.yaml:1: trials give Ultralytics three channels"):
-        reads_as_we_do(read_dataset(other), other)
+        check_channels(other)
+    label = next((data.parent / "labels" / "train").iterdir())
+    plain = label.read_text()
+    for odd in (plain.encode("utf-16"), f"{plain}0 0.1 0.1 0.9 0.1 0.9 0.9\n".encode()):
+        label.write_bytes(odd)
+        assert not reads_as_we_do(read_dataset(data), data)
+    label.write_text(plain)
     for split in SIZES:
         shutil.copytree(data.parent / "labels" / split, data.parent / "images" / split, dirs_exist_ok=True)
     shutil.rmtree(data.parent / "labels")

@@ -1,4 +1,4 @@
-"""The trainers by name. No other module knows the names, and each is imported only when it is chosen."""
+"""The trainers by name. No other module branches on a name, and each is imported only when it is chosen."""
 
 from dataclasses import dataclass
 from importlib import import_module

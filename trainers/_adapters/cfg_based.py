@@ -26,7 +26,6 @@ class CfgTrainer(Trainer):
     project: Project
     """Its dataset is at the driver's paths. A rank reads `dataset`."""
     read_as: Fork
-    """The fork that runs the cfg today."""
     written_for: Fork
     data_path: Path
     weights_path: Path | None

@@ -4,11 +4,11 @@ import math
 import shlex
 from collections.abc import Sequence
 
+from trainers._adapters.cards import choosing_cards
 from trainers._contract import Layout
 from trainers._darknet.forks import FORK_NAMES, Fork
 from trainers._darknet.recipe import Recipe
 from trainers._data.pairing import GAP_OF_FORK
-from trainers._interface import choosing_cards
 
 # Darknet averages its GPUs' weights whenever the counter, which gains one per GPU and update, is a multiple of this.
 _SYNC_COUNTS = 4
@@ -38,7 +38,7 @@ def darknet_caveats(
     """Whole sentences. `recipe` is that of the cfg before scaling, `gaps` the dataset's and `weights` the command's."""
     caveats = []
     if gaps := gaps_for(fork, gaps):
-        caveats.append(f"Darknet would not read the dataset as the trials did: {'; '.join(gaps)}.")
+        caveats.append(f"Darknet would not read the dataset as the trials did: {'; '.join(gaps)}. Mend that first.")
     if weights and not _takes(weights, fork):
         caveats.append(
             f"The command leaves out {weights}: {FORK_NAMES[fork]} takes only whole weights, named *.weights. "

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainers._errors import bad_input, located
+from trainers._escapes import without_escapes
 
 _LONGEST_LINE = 2**16
 _SECONDS = {
@@ -22,7 +23,6 @@ _DURATION = rf"(?:{_DECIMAL} (?:{'|'.join(_SECONDS)})s?|unknown)"
 _COUNTER = r"(?<![0-9])(?P<counter>[1-9][0-9]{0,9}): "
 _IMAGES = r"(?P<images>-?[0-9]{1,10}) images"
 
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,200}\x07|[\x00\x07]")
 # Nearly all of a log is one line per head and micro-batch, which has none of these.
 _OF_INTEREST = re.compile(r"avg|oaded|precision|Rate:|mini_batch|loss=|CUDA|GPU|-clear|_final\.weights")
 _PLAIN_ROUND = re.compile(
@@ -140,10 +140,6 @@ def _lines(text: io.TextIOWrapper) -> Iterator[str]:
             yield earlier + piece
             earlier = ""
     yield earlier
-
-
-def without_escapes(text: str) -> str:
-    return _ESCAPE.sub("", text)
 
 
 class LogReader:

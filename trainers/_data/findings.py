@@ -15,6 +15,9 @@ _TOLERATED_SHARE = 0.05
 # In a small dataset a handful is few too, up to half of it.
 _HANDFUL = 5
 
+ODD_ENCODING = "some text files have a byte order mark or are UTF-16"
+ODD_LABELS = "some labels are not plain 'class cx cy w h' lines"
+
 
 class Kind(NamedTuple):
     cause: str
@@ -89,5 +92,5 @@ class Findings:
             self._guessed.add(Path(path).suffix)
             self.warnings.append(warning)
         if encoding.startswith("utf-") and encoding != "utf-8":
-            self.gaps.add("some text files have a byte order mark or are UTF-16")
+            self.gaps.add(ODD_ENCODING)
         return text

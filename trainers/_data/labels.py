@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from trainers._data.annotations import Annotation, class_key
-from trainers._data.findings import Findings, Kind, Tally, Unusable
+from trainers._data.findings import ODD_LABELS, Findings, Kind, Tally, Unusable
 from trainers._data.inspection import Picture
 from trainers._errors import bad_input
 from trainers._paths import Place
@@ -69,7 +69,7 @@ class BoxReader:
             if not (words := line.split()):
                 continue
             if "#" in line:
-                self._findings.gaps.add("some labels are not plain 'class cx cy w h' lines")
+                self._findings.gaps.add(ODD_LABELS)
                 if not (words := line.partition("#")[0].split()):
                     continue
             if not self._classes.are_given:
@@ -94,7 +94,7 @@ class BoxReader:
         except ValueError:
             values = _otherwise_separated(" ".join(words))
         if len(words) != 5 or not words[0].isdigit() or words[1][-1] in ",;":
-            self._findings.gaps.add("some labels are not plain 'class cx cy w h' lines")
+            self._findings.gaps.add(ODD_LABELS)
         if not math.isfinite(sum(values)):
             raise Unusable(_NOT_FINITE)
         if len(values) > 5 and self._has_keypoints:

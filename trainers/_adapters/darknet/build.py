@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainers._darknet.forks import Fork
-from trainers._darknet.log import without_escapes
 from trainers._errors import bad_input
+from trainers._escapes import without_escapes
 from trainers._files import read_bytes
 from trainers._paths import absolute, plain_path
 from trainers._yaml import YamlFile

@@ -11,6 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from trainers._adapters import Sources
+from trainers._adapters.cards import choosing_cards
 from trainers._adapters.cfg_based import CfgTrainer, shared_fields
 from trainers._adapters.darknet.build import Build, find_build
 from trainers._adapters.darknet.fitness import check_fitness
@@ -26,7 +27,7 @@ from trainers._contract import Alive, Device, Files, Layout, Report, Scope, Tria
 from trainers._darknet.cfg import read_cfg
 from trainers._darknet.scaling import scaled_cfg, scaling_note, settings
 from trainers._files import write_atomically
-from trainers._interface import Abilities, Choice, Handover, Post, choosing_cards
+from trainers._interface import Abilities, Choice, Handover, Post
 from trainers._paths import absolute
 from trainers._project import read_project
 

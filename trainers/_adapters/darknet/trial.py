@@ -117,7 +117,7 @@ class DarknetTrial:
         self._pauses = [(start, end) for start, end in self._pauses if end > began]
         seconds, steady = at - began - paused_s, self._rounds >= self._steady_from and not disturbed
         self._saved_images = one.counter * self._batch // spec.layout.gpus
-        tally.add(min(self._saved_images, spec.schedule.images), self._batch, seconds, one.wait_s or 0, steady=steady)
+        tally.add(min(self._saved_images, spec.schedule.images), self._batch, seconds, one.wait_s, steady=steady)
         self._round_at, self._rounds = at, self._rounds + 1
         self._unsaved_s, self._since_snapshot_s = self._unsaved_s + seconds, self._since_snapshot_s + seconds
         self._losses.append(one.loss)

@@ -20,6 +20,7 @@ class Tally:
         self._monitors = [GpuMonitor(_uuid(card, index), index) for index, card in enumerate(cards)]
         self._totals, self._peak_mib = Totals(), 0.0
         self._since: tuple[float, float] | None = None
+        self._tells_wait = True
         self.images_seen = 0
         self.saved = b""
         """The program's own file, from the checkpoint."""
@@ -54,7 +55,7 @@ class Tally:
     def see_memory(self, mib: float | None) -> None:
         self._peak_mib = max(self._peak_mib, mib or 0)
 
-    def add(self, images_seen: int, images: int, seconds: float, wait_s: float, *, steady: bool) -> None:
+    def add(self, images_seen: int, images: int, seconds: float, wait_s: float | None, *, steady: bool) -> None:
         """A window in which it trained on `images`, and came to `images_seen`."""
         totals, self.images_seen = self._totals, images_seen
         for monitor in self._monitors:
@@ -63,7 +64,8 @@ class Tally:
         if steady:
             totals.images += images
             totals.seconds += seconds
-            totals.wait_s += min(wait_s, seconds)
+            totals.wait_s += min(wait_s or 0, seconds)
+            self._tells_wait &= wait_s is not None
         else:  # Nor does its energy count towards the power.
             self._since = self._energy_now()
 
@@ -80,7 +82,7 @@ class Tally:
             learning_rate=learning_rate,
             train_s=totals.train_s,
             images_per_s=totals.images_per_s,
-            data_wait_share=totals.data_wait_share,
+            data_wait_share=totals.data_wait_share if self._tells_wait else None,
             peak_memory_mib=self._peak_mib or None,
             power_w=totals.power_w,
             energy_j=now[0] if now else None,

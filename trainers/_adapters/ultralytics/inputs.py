@@ -9,10 +9,12 @@ import yaml
 
 from trainers._adapters.outside.tree import FOLDER, write_split
 from trainers._data.dataset import Dataset, Split
+from trainers._data.findings import ODD_ENCODING, ODD_LABELS
 from trainers._paths import absolute
 from trainers._yaml import read_yaml
 
 DATA = f"{FOLDER}/data.yaml"
+_YAML = (".yaml", ".yml")
 _SUFFIXES = ("avif", "bmp", "dng", "heic", "heif", "jp2", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp")
 
 
@@ -24,16 +26,19 @@ def write_dataset(dataset: Dataset, folder: Path) -> None:
     (folder / Path(DATA).name).write_text(yaml.safe_dump(document, sort_keys=False), "utf-8")
 
 
+def check_channels(data: Path) -> None:
+    if data.suffix in _YAML and (file := read_yaml(data)).data.get("channels", 3) != 3:
+        raise file.error(["channels"], "trials give Ultralytics three channels", "Remove this line")
+
+
 def reads_as_we_do(dataset: Dataset, data: Path) -> bool:
     """It is a YAML file, it needed no repair, and Ultralytics finds the same classes, images and labels."""
-    if data.suffix not in (".yaml", ".yml"):
+    if data.suffix not in _YAML or dataset.warnings or {ODD_ENCODING, ODD_LABELS} & set(dataset.darknet_gaps):
         return False
     file = read_yaml(data)
-    if file.data.get("channels", 3) != 3:
-        raise file.error(["channels"], "trials give Ultralytics three channels", "Remove this line")
     # It takes a relative `path` from the working directory, or from a folder in its settings.
     root = Path(file.text("path") or absolute(data.parent))
-    if dataset.warnings or not (root.is_absolute() and isinstance(file.data.get("names"), list | dict)):
+    if not (root.is_absolute() and isinstance(file.data.get("names"), list | dict)):
         return False
     return all(_finds(dataset.splits[name], root, file.data.get(name)) for name in ("train", "val"))
 

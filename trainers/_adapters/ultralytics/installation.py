@@ -10,7 +10,7 @@ from trainers._yaml import YamlFile
 TESTED = (8, 4, 190)
 """Earlier releases have another training loop."""
 _VERSION = re.compile(r'^__version__ = "(\d+)\.(\d+)\.(\d+)', re.MULTILINE)
-_EXTRA = "pip install 'yolosweep[ultralytics]'"
+_EXTRA = "pip install '.[ultralytics]' in yolosweep's clone"
 
 
 def dotted(version: tuple[int, ...]) -> str:

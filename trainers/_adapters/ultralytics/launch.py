@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from trainers._adapters.outside.child import Child, Line
-from trainers._darknet.log import without_escapes
+from trainers._escapes import without_escapes
 
 Event = dict[str, Any]
 """The key `event` names its kind."""

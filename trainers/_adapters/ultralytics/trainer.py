@@ -12,11 +12,12 @@ import numpy as np
 import yaml
 
 from trainers._adapters import Sources
+from trainers._adapters.cards import choosing_cards
 from trainers._adapters.outside import profile as profiling
 from trainers._adapters.outside.tally import Tally
 from trainers._adapters.outside.tree import FOLDER, lay_out, laying_s, trial_folder
 from trainers._adapters.ultralytics.arguments import Arguments, Recipe, device_argument, words
-from trainers._adapters.ultralytics.inputs import DATA, reads_as_we_do, write_dataset
+from trainers._adapters.ultralytics.inputs import DATA, check_channels, reads_as_we_do, write_dataset
 from trainers._adapters.ultralytics.installation import TESTED, dotted, installed_version
 from trainers._adapters.ultralytics.launch import ask
 from trainers._adapters.ultralytics.reading import ModelFile, read_recipe
@@ -24,7 +25,7 @@ from trainers._adapters.ultralytics.trial import UltralyticsTrial
 from trainers._contract import Alive, Baseline, Device, Files, Layout, Report, Scope, TrialSpec
 from trainers._data.reading import read_dataset
 from trainers._errors import changed, located
-from trainers._interface import Abilities, Choice, Handover, Post, Trainer, choosing_cards
+from trainers._interface import Abilities, Choice, Handover, Post, Trainer
 from trainers._paths import absolute
 from trainers._yaml import YamlFile
 
@@ -40,6 +41,7 @@ _CAVEATS = (
 def read(sources: Sources) -> "Ultralytics":
     file, version = sources.file, installed_version(sources.file)
     dataset = read_dataset(sources.data)
+    check_channels(sources.data)
     data = absolute(sources.data) if reads_as_we_do(dataset, sources.data) else None
     reading = read_recipe(sources, dataset)
     recipe, arguments, warnings = reading.recipe, reading.recipe.arguments, []
@@ -53,6 +55,7 @@ def read(sources: Sources) -> "Ultralytics":
     program = {"program": f"Ultralytics {dotted(version)}"}
     name, files = Path(reading.model.place).name, {"model_sha256": reading.model, "weights_sha256": reading.weights}
     hashes = {key: hashlib.sha256(one.content).hexdigest() for key, one in files.items() if one and one.content}
+    as_handed_back = arguments | {"warmup_epochs": float(arguments["warmup_epochs"]), "seed": 0}
     return Ultralytics(
         abilities=Abilities(
             outside=True, program="Ultralytics", recipe_file="best.yaml", weights_file="best.pt", darknet_files=False
@@ -60,8 +63,8 @@ def read(sources: Sources) -> "Ultralytics":
         dataset=dataset,
         schedule=recipe.schedule,
         evaluations=arguments["epochs"] if arguments["val"] else 1,
-        text=yaml.safe_dump({"model": name} | arguments, sort_keys=False),
-        fingerprints=program | hashes,
+        text=yaml.safe_dump(as_handed_back, sort_keys=False),
+        fingerprints=program | {"model": name} | hashes,
         warnings=tuple(warnings),
         description=(
             ("Network", f"{name}, {reading.parameters:,} parameters, imgsz {arguments['imgsz']}"),
@@ -139,7 +142,7 @@ class Ultralytics(Trainer):
         before, now = yaml.safe_load(text), yaml.safe_load(self.text)
         for key in before | now:
             if before.get(key) != now.get(key):
-                line = self.file.line("cfg") if key == "model" else self.file.line("recipe", key)
+                line = self.file.line("recipe", key)
                 yield located(self.file.path, line, changed(key, before.get(key), now.get(key)))
 
     def _arguments_of(self, winner: Choice) -> Arguments:
