@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import socket
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import Page, sync_playwright
 
-from tests.search.commands import started, wait_for, yolosweep
+from tests.search.commands import free_port, started, wait_for, yolosweep
 
 _PROGRAM = shutil.which("chromium") or shutil.which("chromium-browser")
 _FLAGS = [
@@ -79,8 +78,7 @@ def open_report(tab, folder):
 @contextmanager
 def mlflow_ui(folder, work):
     """Runs `yolosweep ui` on the sweep in `folder`, and yields the link that it prints."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     address = f"http://127.0.0.1:{port}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with started(yolosweep("ui", folder, "--port", port), work) as command:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +15,14 @@ import psutil
 from tests.support import ROOT, demo_text
 
 _MARK = "YOLOSWEEP_TEST_MARK"
+
+
+def free_port():
+    """Above those of Ray's workers and below those that Linux hands out, so that it stays free until it is used."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def write_sweep(folder, text, cfg=None):

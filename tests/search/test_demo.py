@@ -4,7 +4,6 @@ import html
 import ipaddress
 import json
 import signal
-import socket
 import sqlite3
 import urllib.request
 from contextlib import closing
@@ -18,7 +17,7 @@ import torch
 from mlflow import MlflowClient
 
 from search._cli import main
-from tests.search.commands import started, wait_for, yolosweep
+from tests.search.commands import free_port, started, wait_for, yolosweep
 from tests.support import DEMO_CFG
 from trainers._darknet.architecture import read_architecture
 from trainers._darknet.cfg import read_cfg
@@ -179,8 +178,7 @@ def test_opencv_loads_the_winner_and_gives_our_detections(demo, demo_data):
 
 
 def test_ui_serves_the_sweep_from_any_folder(demo, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={demo.best['mlflow_run_id']}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with started(yolosweep("ui", demo.folder, "--port", port), tmp_path) as command:

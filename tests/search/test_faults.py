@@ -5,7 +5,6 @@ import resource
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -16,7 +15,7 @@ import pytest
 from mlflow import MlflowClient
 
 from search._record import Record
-from tests.search.commands import result_of, started, wait_for, write_sweep, yolosweep
+from tests.search.commands import free_port, result_of, started, wait_for, write_sweep, yolosweep
 from tests.search.folders import checkpointed, has_trained, recorded, weights_of, write_demo_sweep
 from tests.support import demo_text
 
@@ -161,8 +160,7 @@ def test_an_image_that_breaks_in_mid_sweep_stops_the_sweep_with_its_name(tmp_pat
 
 
 def test_a_trial_spans_the_nodes_of_a_cluster_that_stays_up(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     cluster = (
         "import time, ray._private.node, ray.cluster_utils\n"
         "ray._private.node.Node.start_api_server = lambda *_, **__: None\n"

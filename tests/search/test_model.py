@@ -3,7 +3,6 @@
 import ast
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -17,7 +16,7 @@ from search._mlflow.location import Store
 from search._mlflow.mirror import open_experiment
 from search._mlflow.model import REQUIREMENTS, log_winner
 from tests.exports import lively_network, write_network
-from tests.search.commands import started, wait_for
+from tests.search.commands import free_port, started, wait_for
 from tests.support import ROOT, demo_text
 from trainers._errors import InputError
 from trainers._evaluation.detection import detect
@@ -158,8 +157,7 @@ def test_files_that_make_no_model_are_refused_before_anything_is_stored(store, w
 def test_a_server_gets_the_model_and_no_password(store, winner, tmp_path):
     new_run(store)
     shutil.copy(store.database, tmp_path / "served.db")  # Quicker than a new schema.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     server = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
     server += ["--backend-store-uri", "sqlite:///served.db", "--artifacts-destination", "served"]
     with started(server, tmp_path, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}):

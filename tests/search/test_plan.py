@@ -20,7 +20,8 @@ from trainers._errors import InputError
 
 @pytest.mark.parametrize("path", [ROOT / "sweep.yaml", *ROOT.glob("configs/*.yaml")], ids=lambda path: path.name)
 def test_the_example_sweeps_are_valid(path):
-    assert read_sweep(path)[0].cfg.endswith(".cfg")
+    sweep = read_sweep(path)[0]
+    assert sweep.cfg.endswith(".yaml" if sweep.trainer == "ultralytics" else ".cfg")
 
 
 def test_defaults_suit_the_machine(tmp_path):
