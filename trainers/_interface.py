@@ -161,8 +161,10 @@ class Trainer(ABC):
     def passes(self, layout: Layout, images: int) -> int:
         """Each rank's forward passes. An epoch's last batch may be short."""
         batch = layout.gpus * layout.micro_batch
-        epochs, rest = divmod(images, self.epoch) if self.epoch else (0, images)
-        return epochs * math.ceil((self.epoch or 0) / batch) + math.ceil(rest / batch)
+        if not self.epoch:
+            return math.ceil(images / batch)
+        epochs, rest = divmod(images, self.epoch)
+        return epochs * math.ceil(self.epoch / batch) + math.ceil(rest / batch)
 
     def resized(self, images: int) -> Schedule:
         """The schedule of a trial of at least that length."""

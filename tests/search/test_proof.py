@@ -179,7 +179,7 @@ def test_the_payback_comes_from_the_reruns_alone(tmp_path):
 
     def payback(speeds):
         trials = [replace(each, images_per_s=speeds(each) or each.images_per_s) for each in conclusion.trials]
-        anew = type(conclusion).of(conclusion.plan, trials)
+        anew = Conclusion.of(conclusion.plan, trials)
         return replace(anew, cost=Projection(1000, 1, None, None)).payback_trainings
 
     assert payback(lambda each: None) == payback(lambda each: 10 * (each.id == "t000")) == 11

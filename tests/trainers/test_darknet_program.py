@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from search._inputs import read_inputs
-from tests.adapters import needs_darknet, only, spec_for, write_project
+from tests.adapters import needs_darknet, only, spec_for, trainer_of, write_project
 from tests.search.commands import wait_for
 from tests.support import ROOT
 from trainers._adapters.darknet.build import inspect
@@ -91,7 +91,7 @@ def test_a_run_that_did_not_do_its_work_gives_no_result(tmp_path, training, erro
 @needs_darknet
 def test_the_original_is_handed_the_trials_layout_even_of_a_darknet_dataset(tmp_path):
     """It would look under labels/ for the labels of whatever lies under images/."""
-    trainer = read_inputs(write_project(tmp_path, "darknet")).trainer
+    trainer = trainer_of(tmp_path, "darknet")
     trainer = replace(trainer, dataset=replace(trainer.dataset, darknet_gaps=()))
     winner = Choice(
         layout=Layout(1, 8, 1), learning_rate=0.001, warmup_factor=1, origin="", device="cpu", cpus=1, seed=0

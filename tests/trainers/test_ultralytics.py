@@ -91,7 +91,7 @@ def test_an_argument_that_cannot_be_used_is_named_with_its_line(tmp_path, key, v
 
 def test_without_the_extra_it_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(installation, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"sweep.yaml:1: .*AGPL.*pip install .*\[ultralytics\]"):
+    with pytest.raises(InputError, match=r"sweep.yaml:1: .*AGPL.*pip install '\.\[ultralytics\]' in yolosweep's clone"):
         read_inputs(write_project(tmp_path, "ultralytics"))
 
 

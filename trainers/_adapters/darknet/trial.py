@@ -70,13 +70,16 @@ class DarknetTrial:
                 if isinstance(report, Finished | Diverged):
                     break
                 if isinstance(report, Evaluated):  # The trial may be stopped on it.
-                    yield Files({"log.txt": self._output.log()})
+                    yield self._log()
                 yield report
         except (RuntimeError, OutOfMemory):
-            yield Files({"log.txt": self._output.log()})
+            yield self._log()
             raise
-        yield Files({"log.txt": self._output.log()})
+        yield self._log()
         yield report
+
+    def _log(self) -> Files:
+        return Files({"log.txt": self._output.log()})
 
     def _reports(self, lines: SimpleQueue[Line]) -> Iterator[Report]:
         reported_at = time.monotonic()

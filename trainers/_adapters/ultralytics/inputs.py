@@ -49,10 +49,10 @@ def _finds(split: Split, root: Path, given: object) -> bool:
         return False
     listed = (path for entry in entries for path in _listed(entry.resolve()))
     images = [path for path in listed if path.rpartition(".")[2].lower() in _SUFFIXES]
-    ours = {os.path.realpath(image): len(split.boxes_of(index)) for index, image in enumerate(split.images)}
     # It would take a relative path from the working directory.
     if len(images) != len(split) or not all(map(os.path.isabs, images)):
         return False
+    ours = {os.path.realpath(image): len(split.boxes_of(index)) for index, image in enumerate(split.images)}
     boxes = [ours.get(os.path.realpath(image)) for image in images]
     return None not in boxes and all(
         _label_file(image).exists() for image, count in zip(images, boxes, strict=True) if count
