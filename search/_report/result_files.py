@@ -172,10 +172,10 @@ class Results:
 
     def _caveats(self, summary: SweepSummary) -> list[str]:
         notes, best = caveats(summary, self._database.state.get("cut_short")), summary.ranking.best
-        if not self._capabilities.has_model:
-            return notes
         if waiting := waiting_additions(self._database.state, summary.trials):
             notes.append(f"For lack of devices, {counted(len(waiting), 'added trial')} must wait for a later run.")
+        if not self._capabilities.has_model:
+            return notes
         if best and best.status == "profiled":
             notes.append(f"The baseline was not trained, so there is no {self._capabilities.weights_file}.")
         elif best and (source := self._best_weights_of()) != best.id:

@@ -133,16 +133,11 @@ class ProgressDisplay:
                 self._running.pop(trial.id, None)
         self._renew_outlook()
         running = sorted(self._running.values(), key=lambda trial: (len(trial.id), trial.id))
-        shown = running[: max(1, self._console.height - _OTHER_ROWS)]
+        plan, room = self._plan, (self._console.width, self._console.height - _OTHER_ROWS)
         best = self._best or "best so far: none yet"
         return Group(
             Text(),
-            *(
-                [live_table(shown, self._plan.schedule.images, self._console.width, self._plan.sweep.goal.score)]
-                if shown
-                else []
-            ),
-            *([Text(f"and {len(running) - len(shown)} more")] if len(shown) < len(running) else []),
+            *([live_table(running, plan.schedule.images, *room, plan.sweep.goal.score)] if running else []),
             Text(self._progress, "bold"),
             Text(best[0].upper() + best[1:], "green" if self._best else "dim"),
         )

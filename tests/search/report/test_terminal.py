@@ -92,6 +92,17 @@ def test_a_terminal_gets_a_table_of_the_running_trials_that_fits(plan, database_
     assert re.search(r"and 1 more\n\d of 7 trials ended, a predicted .* left\nBest so far t000, mAP@0.5 0.800", frame)
 
 
+@pytest.mark.parametrize(("count", "is_whole"), [(1, True), (2, False)])
+def test_the_live_table_shows_as_much_of_the_params_as_fits(plan, database_of, screen, monkeypatch, count, is_whole):
+    monkeypatch.setenv("LINES", "13")
+    params = {"cfg": "[b]a\x1b.cfg"} | {f"param_{number}": 0.125 for number in range(9)}
+    with terminal.ProgressDisplay(plan, database_of(*(begun(f"t00{n}", params=params) for n in range(count)))).shown():
+        pass
+    frame = screen().rpartition("\ntrial ")[2]
+    assert frame.count(r": cfg [b]a\x1b.cfg, param_0 0.125") == count
+    assert ("param_8 0.125" in frame, "…" in frame) == (is_whole, not is_whole)
+
+
 @pytest.mark.parametrize("live", [False, True])
 def test_events_and_frames_do_not_read_every_trial(plan, tmp_path, monkeypatch, request, live):
     if live:
