@@ -51,7 +51,7 @@ COSTS: dict[str, Callable[[float], str]] = {
 def cost_of(optimize: str, device: Device) -> tuple[str, str]:
     """Returns the key in `COSTS` for a goal, and the name under which that cost is shown."""
     key = "time" if optimize == "map" else optimize
-    return key, {"gpu_hours": "GPU time" if device == "cuda" else "rank time"}.get(key, key)
+    return key, {"gpu_hours": "GPU time" if device == "cuda" else "total worker time"}.get(key, key)
 
 
 def layout_of(layout: Layout, device: Device) -> str:

@@ -142,7 +142,11 @@ class SweepState(TypedDict, total=False):
     """The id of the trial whose weights are in best.weights."""
     reason: str | None
     """The explanation of the result, or the cause of the interruption."""
+    remarks: list[str]
+    """The sentences of `reason` that neither name the winner nor give the figures of reruns. 0.1.0 lacks them."""
     caveats: list[str]
+    minor_caveats: list[str]
+    """Those of `caveats` that would not change what the user does next. 0.1.0 lacks them."""
     verdict: dict[str, Any] | None
     """What the reruns showed, as in result.json."""
     unsettled: str | None

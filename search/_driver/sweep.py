@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from search._core.state import SweepState
-from search._core.trial import Trial
 from search._driver.controller import TrialController
 from search._driver.profiling import open_profiler, profile_layouts, score_target
 from search._driver.resume import ResumePoint, opened
@@ -20,13 +19,12 @@ from search._plan.metadata import describe_plan
 from search._plan.plan import Plan
 from search._plan.untrained import profiled_baseline, reason_to_train_nothing
 from search._report import terminal
-from search._report.diagnosis import diagnose
-from search._report.handover import Handover
 from search._report.html import write_report
 from search._report.html.samples import write_samples
 from search._report.result_files import Results
+from search._report.view import read_view
 from search._store.database import SweepDatabase
-from search._store.folder import reporting_a_full_disk, trial_folder
+from search._store.folder import reporting_a_full_disk
 from search._store.remote.backup import Backup
 from search._store.requests import waiting_additions
 from trainers._datasets.staging import Manifest
@@ -115,35 +113,5 @@ def _report(parts: Parts) -> list[Path]:
 
 
 def _summarize(database: SweepDatabase, parts: Parts) -> None:
-    plan, results, state = parts.plan, parts.results, database.state
-    terminal.show_findings(diagnose(database))
-    summary = results.summary()
-    table = terminal.result_table(plan, database.trials, summary.ranking, summary.portable)
-    terminal.say(f"\n{table}\n\n{state['reason']}")
-    terminal.say(str(state["cost"]))
-    terminal.say("\n".join(state["caveats"]))
-    if (handover := Handover.stored(database)) and (train_command := results.train_command()):
-        best, capabilities = handover.best, database.capabilities
-        length = _full_length(plan, best)
-        if not capabilities.has_model and best.status == "finished":
-            terminal.say(f"\nThe winner's trial left its files in {trial_folder(results.folder, best.id)}")
-        if not capabilities.trains_the_winner:
-            terminal.say(f"\nTrain the winner {length} with")
-        else:
-            terminal.say(f"\nRecommended: train the winner {length} with\n  {command_line('train', results.folder)}")
-            other = handover.portable.id if handover.portable else "your recipe"
-            instead = "" if best.is_portable else f" train {other} instead"
-            where = (
-                ", with its own command" if capabilities.outside else ", where its speed and memory were not measured"
-            )
-            terminal.say(f"Or{instead} in {capabilities.program}{where}:")
-        for line in (train_command.command, *train_command.caveats):
-            terminal.say(f"  {line}")
-
-
-def _full_length(plan: Plan, trial: Trial) -> str:
-    recipe = f"the recipe's {plan.workload.images:,}"
-    if trial.length_factor == 1:
-        return f"on {recipe} images"
-    schedule = plan.trainer.snapped(plan.trainer.schedule_with(trial.settings, trial.layout), trial.layout)
-    return f"on {schedule.images:,} images, in place of {recipe},"
+    folder = parts.results.folder
+    terminal.show_result(read_view(folder, database), command_line("train", folder))

@@ -58,5 +58,5 @@ def reason_to_prune(
     bar = min(cutoff, baseline) if baseline is not None and baseline >= least else cutoff
     if bar < least or mine >= bar - max(tolerance, _TOLERATED_LAG * abs(bar)):
         return None
-    others = f"the better half of its batch had {metric.text(cutoff)} or {'more' if metric.sign > 0 else 'less'}"
-    return f"{metric.label} was {metric.text(mine)} at the rung of {rung:,} images, where {others}"
+    others = f"half of the trials with its batch size had {metric.text(cutoff)} or {metric.comparatives[0]}"
+    return f"{metric.label} was {metric.text(mine)} after {rung:,} images, when {others}"

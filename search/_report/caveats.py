@@ -16,6 +16,20 @@ from search._report.summary import SweepSummary
 _TOLERATED_OVERRUN = 1.1
 
 
+class _Minor(str):
+    """Marks a caveat that changes no decision about the result, or that the verdict itself states."""
+
+
+class _Unsearched(str):
+    """Marks a caveat on what the search left out. It bears on keeping the recipe, but not on a proven gain."""
+
+
+def minor_caveats(summary: SweepSummary, notes: Sequence[str]) -> list[str]:
+    """Returns those of `notes` that would not change what the user does next."""
+    has_gain = summary.verdict is not None and summary.verdict.deciding.is_likely
+    return [note for note in notes if isinstance(note, _Minor) or (has_gain and isinstance(note, _Unsearched))]
+
+
 def caveats(summary: SweepSummary, cut_short: str | None) -> list[str]:
     plan, is_trained = summary.plan, any(trial.status != "profiled" for trial in summary.trials)
     notes = [
@@ -23,6 +37,7 @@ def caveats(summary: SweepSummary, cut_short: str | None) -> list[str]:
         *profile_caveats(plan),
         *_edges_of_space(summary),
         *param_caveats(summary),
+        *_contradicted_timings(summary),
         *_clipping(summary),
         *_batch_norm_lag(summary),
         *(_reruns(summary) if is_trained else ()),
@@ -38,14 +53,14 @@ def caveats(summary: SweepSummary, cut_short: str | None) -> list[str]:
     notes += _short_trials(plan) if is_trained else ()
     allowance, spent = plan.allowance(summary.trials), summary.spent_trainings
     if allowance and spent and spent > _TOLERATED_OVERRUN * allowance.trainings:
-        notes.append(
-            f"The sweep overran its budget of {in_trainings(allowance.trainings)}: profiles and begun trials end first."
-        )
+        budget = in_trainings(allowance.trainings)
+        notes.append(_Minor(f"The sweep overran its budget of {budget}: profiles and begun trials end first."))
     if (limit := plan.sweep.budget.time) is not None and summary.cost.time > limit:
-        notes.append(f"The sweep overran its budget.time of {duration(limit)}: controls and begun trials always end.")
+        budget = duration(limit)
+        notes.append(_Minor(f"The sweep overran its budget.time of {budget}: controls and begun trials always end."))
     if plan.hardware.device == "cpu":
         notes.append("The ranks were CPU processes: their timings say nothing about GPUs.")
-    return [*notes, *plan.trainer.caveats]
+    return [*notes, *map(_Minor, plan.trainer.caveats)]
 
 
 def _short_trials(plan: Plan) -> Iterator[str]:
@@ -56,12 +71,12 @@ def _short_trials(plan: Plan) -> Iterator[str]:
     elif share < 1 and not plan.sweep.budget.images:
         target = "weights that you have trained" if plan.trainer.capabilities.has_model else "the value that you need"
         untried = "another optimizer or " * bool(share < LEAST_SHARE_FOR_OPTIMIZERS and plan.trainer.other_optimizers)
-        yield (
+        yield _Unsearched(
             f"Against a shortened baseline, {untried}a shorter training cannot be judged. To search that too, raise "
             f"{plan.limiting_key} or set goal.target to {target}, and add --fresh."
         )
     elif plan.space.affordable_length and length < min(1, plan.space.lengths[0]):
-        yield (
+        yield _Unsearched(
             f"To keep {plan.limiting_key}, layouts were searched at {length:g} of the recipe's length. "
             "For longer trials, raise that and add --fresh."
         )
@@ -73,7 +88,7 @@ def _missing_trials(summary: SweepSummary, cut_short: str | None) -> Iterator[st
     if cut_short:
         count = sum(trial.role != "confirm" for trial in trials)
         limit = plan.sweep.budget.trials
-        yield f"Only {count}{f' of {limit}' * (count < limit)} trials ran: {cut_short}."
+        yield _Unsearched(f"Only {count}{f' of {limit}' * (count < limit)} trials ran: {cut_short}.")
     if plan.rescoring and (outdated := [trial.id for trial in trials if plan.is_outdated(trial)]):
         yield (
             f"An earlier yolosweep began these trials, and this one {plan.rescoring.changes}. So their mAP cannot be "
@@ -89,7 +104,7 @@ def _missing_trials(summary: SweepSummary, cut_short: str | None) -> Iterator[st
         names = ", ".join(f"{trial.id} on {count_ranks(trial.gpus, trial.device)}" for trial in crashed)
         yield f"These crashed and were not compared; result.json says why: {names}."
     if apart := timed_apart(trials):
-        yield (
+        yield _Unsearched(
             f"These ran other code or had another cache than {on_one_path(trials)[0].id}, "
             f"so their timings were left out; see fallbacks in result.json: {some_of(apart)}."
         )
@@ -115,6 +130,14 @@ def _edges_of_space(summary: SweepSummary) -> Iterator[str]:
     if best.updates and best.updates < FEWEST_UPDATES:
         remedy = "Raise search.length.low." if best.length_factor < 1 else _how_to_lengthen(plan)
         yield f"The winner made only {counted(best.updates, 'update')}, which says little. {remedy}"
+
+
+def _contradicted_timings(summary: SweepSummary) -> Iterator[str]:
+    if names := [trial.id for trial in summary.trials if summary.timings.is_contradicted(trial)]:
+        yield _Unsearched(
+            f"Reruns contradicted the search's timing of {some_of(names)}, and replace it. Trials that were not rerun "
+            "may be mistimed too: sweep on an idle machine, or lower max_concurrent."
+        )
 
 
 def _clipping(summary: SweepSummary) -> Iterator[str]:
@@ -161,7 +184,7 @@ def _how_to_lengthen(plan: Plan) -> str:
 def _reruns(summary: SweepSummary) -> Iterator[str]:
     verdict = summary.verdict
     if verdict is None:
-        yield "Nothing was confirmed on fresh seeds, so small differences may be noise."
+        yield _Minor("Nothing was confirmed on fresh seeds, so small differences may be noise.")
     if summary.has_reruns_due:
         limit = summary.plan.limiting_key
         yield f"Some reruns did not run, for lack of {limit} or of devices. Run again with more to add them."
@@ -173,23 +196,25 @@ def _reruns(summary: SweepSummary) -> Iterator[str]:
     if plan.perf_model.measured and (
         untried := [f"({layout_of(x, plan.hardware.device)})" for x in cheaper if x not in tried]
     ):
-        yield f"These were predicted to cost less than the winner, and were not trained: {some_of(untried)}."
+        yield _Unsearched(
+            f"These were predicted to cost less than the winner, and were not trained: {some_of(untried)}."
+        )
 
 
 def profile_caveats(plan: Plan) -> list[str]:
     """Says which layouts the profiles ruled out, and what casts doubt on their timings."""
-    perf_model, device, notes = plan.perf_model, plan.hardware.device, []
+    perf_model, device, notes = plan.perf_model, plan.hardware.device, list[str]()
     if shared := [layout_of(each.layout, device) for each in perf_model.profiles if each.busy_neighbour]:
-        notes.append(
-            "Another process was busy both times that these were profiled, so a fast layout may have been passed over: "
-            f"{some_of([f'({name})' for name in shared])}."
+        text = (
+            "Another process was busy both times that these were profiled, so a fast layout may have been passed over"
         )
+        notes.append(_Unsearched(f"{text}: {some_of([f'({name})' for name in shared])}."))
     if crashed := [f"({layout_of(each.layout, device)})" for each in perf_model.profiles if each.status == "failed"]:
-        notes.append(f"These profiles crashed; result.json says why: {some_of(crashed)}.")
+        notes.append(_Unsearched(f"These profiles crashed; result.json says why: {some_of(crashed)}."))
     if too_large := [layout.micro_batch for layout in plan.space.layouts if not perf_model.fits(layout)]:
         room = f"over {MEMORY_SHARE:.0%} of a GPU" if device == "cuda" else "more memory than there is"
         largest = f"; {perf_model.largest_micro_batch} was seen to fit" if perf_model.largest_micro_batch else ""
-        notes.append(f"Micro-batches from {min(too_large)} up need {room}, and were left out{largest}.")
+        notes.append(_Minor(f"Micro-batches from {min(too_large)} up need {room}, and were left out{largest}."))
     return [*notes, *param_profile_caveats(plan)]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from search._core.config import Goal
-from search._core.formatting import some_of
+from search._core.formatting import cost_of, some_of
 from search._core.trial import Trial
 from search._policy.ranking import LEAST_MAP50, Ranking, objective, timed_apart
 from trainers._api.messages import Device
@@ -78,9 +78,7 @@ def score_of(trial: Trial, goal: Goal) -> str:
 
 
 def measure_name(goal: Goal, device: Device) -> str:
-    if goal.optimize == "gpu_hours":
-        return "GPU time" if device == "cuda" else "CPU-rank time"
-    return goal.optimize
+    return "map" if goal.optimize == "map" else cost_of(goal.optimize, device)[1]
 
 
 def reference_name(reference: Trial) -> str:

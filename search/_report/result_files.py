@@ -11,11 +11,12 @@ from search._core.published import published
 from search._core.trial import Trial
 from search._plan.plan import Plan
 from search._policy.ranking import Projection, Ranking, prediction_for, project
-from search._report.caveats import caveats
+from search._report.caveats import caveats, minor_caveats
 from search._report.handover import Handover
 from search._report.study import STUDY, importance_of, write_study
 from search._report.summary import SweepSummary
-from search._report.summary_text import cost_line, explain
+from search._report.summary_text import cost_line, explain, remarks
+from search._report.timings import Timings
 from search._report.user_edits import digest, remove_unless_edited, replace_keeping_edits
 from search._store.database import SweepDatabase
 from search._store.folder import trial_folder, weights_path
@@ -46,7 +47,8 @@ class Results:
     def predictions(self) -> dict[str, dict[str, float | None]]:
         """Returns each trial's predicted costs for a full training, by trial id."""
         trials = self._database.trials
-        projections = project(trials, self._plan.workload, self._plan.sweep.goal)
+        workload, goal = self._plan.workload, self._plan.sweep.goal
+        projections = Timings(trials, self._plan.rescoring).projections(project(trials, workload, goal), workload, goal)
         return {trial.id: self._predicted(trial, projections) for trial in trials}
 
     def model(self) -> tuple[Path, Path] | None:
@@ -109,7 +111,9 @@ class Results:
             portable=portable.id if portable else None,
             portable_verdict=portable_verdict,
             reason=explain(summary),
-            caveats=self._caveats(summary),
+            remarks=remarks(summary),
+            caveats=(notes := self._caveats(summary)),
+            minor_caveats=minor_caveats(summary, notes),
             verdict=summary.verdict_figures,
             unsettled=summary.unsettled,
             cost=cost_line(summary),
@@ -209,7 +213,7 @@ class Results:
         self._next_write = time.monotonic() + _DELAY_S_PER_TRIAL * (len(trials) - _PROMPT_TRIALS)
         roles = {trial.role: trial.id for trial in trials}
         train_command, program = self.train_command(), self._capabilities.program_key
-        finished, projections = state["status"] == "finished", summary.ranking.projections
+        finished, projections = state["status"] == "finished", summary.retimed.projections
         handover = Handover.stored(self._database)
         document = {
             "format": _FORMAT,

@@ -14,6 +14,7 @@ from search._policy.cost import front, payback, spent, spent_gpu_s
 from search._policy.gains import Gain, gains
 from search._policy.ranking import Projection, Ranking
 from search._policy.verdict import Verdict
+from search._report.timings import Timings
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ class SweepSummary:
             ranking = replace(ranking, best=_best_without_reruns(plan, ranking, confirmation))
         cost = spent(trials, plan.perf_model.every, elapsed_s, plan.sweep.goal)
         return cls(plan, trials, ranking, verdict, confirmation, cost)
+
+    @cached_property
+    def timings(self) -> Timings:
+        return Timings(self.trials, self.plan.rescoring)
+
+    @cached_property
+    def retimed(self) -> Ranking:
+        """The ranking with the predictions that are published: the reruns' replace the search's."""
+        projections = self.timings.projections(self.ranking.projections, self.plan.workload, self.plan.sweep.goal)
+        return replace(self.ranking, projections=projections)
 
     @cached_property
     def has_reruns_due(self) -> bool:
@@ -93,7 +104,7 @@ class SweepSummary:
         if (reference := self.ranking.reference) and reference.has_disturbed_profile:
             return None
         failed = {trial.id for trial in self.confirmation.failed()}
-        return gains(self.trials, self.ranking, failed, self.plan.sweep.goal)
+        return gains(self.trials, self.retimed, failed, self.plan.sweep.goal)
 
     @property
     def spent_trainings(self) -> float | None:
@@ -110,7 +121,7 @@ class SweepSummary:
         cost, on_gpus = self.cost, self.plan.hardware.device == "cuda"
         sign = self.plan.sweep.goal.score.sign if self.plan.sweep.goal.optimize == "map" else 1
         fronts = {
-            measure: front(self.trials, self.ranking.projections, measure, self.plan.sweep.goal.score)
+            measure: front(self.trials, self.retimed.projections, measure, self.plan.sweep.goal.score)
             for measure in COSTS
         }
         return {

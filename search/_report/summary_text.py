@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from search._core.formatting import COSTS, cost_of, counted, in_trainings, outcome, some_of
+from search._core.formatting import COSTS, counted, in_trainings, outcome, some_of
 from search._policy.intervals import Difference
 from search._policy.seeds import CONFIDENCE
 from search._policy.verdict import MOST_SEEDS, Comparison, Verdict
@@ -17,13 +17,23 @@ def explain(summary: SweepSummary) -> str:
     plan, dropped = summary.plan, dropped_counts(summary.plan, summary.trials)
     first = headline(
         summary.trials,
-        summary.ranking,
+        summary.retimed,
         plan.sweep.goal,
         plan.hardware.device,
         verdict=summary.verdict_figures,
         unsettled=summary.unsettled,
     )
     return " ".join([first, *_details(summary, is_partial=bool(dropped)), *dropped])
+
+
+def remarks(summary: SweepSummary) -> list[str]:
+    """Returns what `explain` says besides the headline and the figures of reruns, for pages that show those apart."""
+    dropped = dropped_counts(summary.plan, summary.trials)
+    return [*(text for text in _details(summary, is_partial=bool(dropped)) if not isinstance(text, _Figures)), *dropped]
+
+
+class _Figures(str):
+    """Marks a sentence that gives the figures of trials, and no advice."""
 
 
 def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
@@ -40,10 +50,10 @@ def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
     if summary.ranking.is_late(reference):
         yield "The baseline cannot win, since it is predicted to take longer than goal.max_train_time."
     if best is None:
-        yield from [_rerun_details(summary.verdict, _measure(summary))] if summary.verdict else ()
+        yield from _rerun_details(summary.verdict, _measure(summary)) if summary.verdict else ()
         return
     if summary.verdict:
-        yield _rerun_details(summary.verdict, _measure(summary))
+        yield from _rerun_details(summary.verdict, _measure(summary))
         if summary.verdict.deciding.seeds_to_settle and plan.counts_trainings:
             yield "Further seeds must fit into budget.trainings, so raise that too."
     elif summary.unsettled:
@@ -65,9 +75,9 @@ def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
         )
     if reference.has_disturbed_profile:
         yield "The gain is unknown, since another process was busy during the baseline's profile. Run again to time it."
-    yield from _sources_of_gain(summary)
+    yield from map(_Figures, _sources_of_gain(summary))
     if not best.is_portable:
-        yield _portable_details(summary)
+        yield _Figures(_portable_details(summary))
     if reference.role != "baseline":
         baseline = next(trial for trial in trials if trial.role == "baseline")
         yield (
@@ -95,7 +105,8 @@ def _sources_of_gain(summary: SweepSummary) -> Iterator[str]:
         if is_cost
         else f"{'gain' if score.sign > 0 else 'change'} in {score.label}"
     )
-    yield f"By the search's single runs, the winner's {what} is {', '.join(parts[:-1])} and {parts[-1]}."
+    whose = "The winner's" if is_cost else "By the search's single runs, the winner's"
+    yield f"{whose} {what} is {', '.join(parts[:-1])} and {parts[-1]}."
 
 
 def _portable_details(summary: SweepSummary) -> str:
@@ -111,7 +122,8 @@ def _portable_details(summary: SweepSummary) -> str:
 
 def cost_line(summary: SweepSummary) -> str:
     cost, device = summary.cost, summary.plan.hardware.device
-    parts = [f"{COSTS['gpu_hours'](cost.gpu_hours)} of {cost_of('gpu_hours', device)[1]}"]
+    held = COSTS["gpu_hours"](cost.gpu_hours)
+    parts = [f"{held} of GPU time" if device == "cuda" else f"its CPU workers for {held} in total"]
     parts += [COSTS["energy"](cost.energy)] if cost.energy else []
     parts += [f"a price of {COSTS['cost'](cost.cost)}"] if cost.cost else []
     line = f"The sweep took {COSTS['time'](cost.time)} and used {', '.join(parts)}."
@@ -122,28 +134,29 @@ def cost_line(summary: SweepSummary) -> str:
     return line
 
 
-def _rerun_details(verdict: Verdict, measure: str) -> str:
+def _rerun_details(verdict: Verdict, measure: str) -> Iterator[str]:
     """Gives the deciding finalist's figures, the seeds that would settle them, and how the other finalists did."""
     deciding = verdict.deciding
     reference = reference_name(deciding.reference)
-    text = f"{_evidence(deciding, reference, measure)}{_failures_of_reference(deciding, reference)}"
+    yield _Figures(_evidence(deciding, reference, measure))
+    if failures := _failures_of_reference(deciding, reference):
+        yield failures
     if deciding.is_same_training and deciding.outcome == "inconclusive" and deciding.is_likely:
-        text += f" {deciding.finalist.id} computes the baseline's very updates, so any difference in mAP is luck."
+        yield f"{deciding.finalist.id} computes the baseline's very updates, so any difference in mAP is luck."
     if deciding.is_narrow:
-        text += f" On average {deciding.finalist.id} met the goal, but so narrowly that it may be luck."
+        yield f"On average {deciding.finalist.id} met the goal, but so narrowly that it may be luck."
     if deciding.outcome == "inconclusive" and not deciding.reference.has_disturbed_profile:
         if seeds := deciding.seeds_to_settle:
-            text += f" A predicted {seeds} seeds would settle it: set budget.confirm_seeds to that and run again."
+            yield f"A predicted {seeds} seeds would settle it: set budget.confirm_seeds to that and run again."
         elif deciding.metric_delta and deciding.metric_delta.interval() and deciding.log_gain:
-            text += f" Even {MOST_SEEDS} seeds would probably not settle it."
+            yield f"Even {MOST_SEEDS} seeds would probably not settle it."
         else:
-            text += " There are too few comparable reruns for an interval."
-    for other in verdict.comparisons:
-        if other is not deciding and not other.is_likely:
-            text += f" {other.finalist.id} did not hold up in its reruns."
-        elif verdict.comparisons.index(other) < verdict.comparisons.index(deciding):
-            text += f" {other.finalist.id} may be better still, but is not confirmed."
-    return text
+            yield "There are too few comparable reruns for an interval."
+    for other in verdict.comparisons[: verdict.comparisons.index(deciding)]:
+        if other.is_likely:
+            yield f"{other.finalist.id} may be better still, but is not confirmed."
+    if failed := [other.finalist.id for other in verdict.comparisons if other is not deciding and not other.is_likely]:
+        yield f"{some_of(failed)} did not hold up in {'its' if len(failed) == 1 else 'their'} reruns."
 
 
 def _evidence(comparison: Comparison, reference: str, measure: str) -> str:
@@ -174,7 +187,7 @@ def _failures_of_reference(comparison: Comparison, reference: str) -> str:
         return ""
     what = " or ".join(sorted({FAILURES.get(trial.status, outcome(trial)) for trial in broken}))
     names = some_of([trial.id for trial in broken])
-    text = f" On {counted(len(broken), 'fresh seed')} {reference} {what} ({names}), which those figures leave out."
+    text = f"On {counted(len(broken), 'fresh seed')} {reference} {what} ({names}), which those figures leave out."
     if all(trial.status == "oom" for trial in broken):
         return text
     score = comparison.goal.score

@@ -7,10 +7,12 @@ import psutil
 import pytest
 
 from search._driver.controller import TrialController
+from search._report.html import write_report
 from search._report.result_files import Results
 from search._store.database import SweepDatabase
 from tests.search.builders import plan_of, state_of
 from tests.search.commands import result_of, started
+from tests.search.emulated import eventful_sweep
 from tests.search.markup import odd_sweep
 from tests.search.simulated import profiled_plan
 from tests.support import ROOT
@@ -55,6 +57,16 @@ def demo(tmp_path_factory, demo_data):
 @pytest.fixture(scope="session")
 def odd(tmp_path_factory, demo, demo_data):
     return odd_sweep(tmp_path_factory.mktemp("odd"), (demo.folder / "best.weights").read_bytes(), demo_data)
+
+
+@pytest.fixture(scope="session", params=["confirmed", "refuted", "inconclusive"])
+def eventful(request, tmp_path_factory):
+    """A sweep on emulated GPUs with its report, for each kind of verdict. No test may change its folder."""
+    sweep = eventful_sweep(tmp_path_factory.mktemp(request.param), request.param)
+    assert sweep.result["verdict"]["status"] == request.param
+    assert {"pruned", "diverged", "oom"} < {trial["status"] for trial in sweep.result["trials"]}
+    write_report(sweep.folder)
+    return sweep
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import math
 import random
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 from search._core.trial import Trial
 from search._policy.perf_model import PerfModel, Profile
@@ -11,8 +12,10 @@ from search._report.result_files import Results
 from search._store.database import Point, SweepDatabase
 from tests.search.builders import plan_of, state_of
 from tests.search.builders import trial as made_trial
+from tests.search.commands import result_of
 
 GPU_MIB = 24_000
+COMPARE_URL = "http://127.0.0.1:5000/#/experiments/1/runs?viewStateShareKey=0&compareRunsMode=CHART"
 SPACE = "search: {gpus: [1, 2, 4], global_batch: [16, 32, 64, 128], subdivisions: [1, 2]}"
 _ONE_GPU = {"gpus": 1, "subdivisions": 1, "card_memory_mib": GPU_MIB}
 PROFILES = [
@@ -21,6 +24,7 @@ PROFILES = [
     Profile(**_ONE_GPU, global_batch=64, images_per_s=160, peak_memory_mib=22_500),
     Profile(**_ONE_GPU, global_batch=128, status="oom", reason="CUDA out of memory"),
 ]
+_LAGGED = "mAP@0.5 was 0.412 after 6,400 images, when half of the trials with its batch size had 0.655 or higher"
 _STARTED_AT = 1_790_000_000
 _GPU_SERIES = {
     "memory_usage_megabytes": 12_000,
@@ -40,10 +44,10 @@ RERUNS = {
 """Maps each state of the report's verdict to the `changes` with which `judged_sweep` produces it."""
 
 
-def store_sweep(folder, plan, trials, status="finished", weights=b""):
+def store_sweep(folder, plan, trials, status="finished", weights=b"", **more):
     """Writes the folder that a sweep would leave. `trials` holds pairs of a trial and its metric points."""
     folder.mkdir(exist_ok=True)
-    state = state_of(plan) | {"profiles": [vars(each) for each in plan.perf_model.profiles]}
+    state = state_of(plan) | {"profiles": [vars(each) for each in plan.perf_model.profiles]} | more
     with closing(SweepDatabase.create(folder, state, trials)) as database:
         results = Results(plan, database, folder)
         if status == "finished":
@@ -86,6 +90,36 @@ def judged_sweep(work, changes=lambda original, seed: {}, text="", status="finis
         return {"images_per_s": original.images_per_s * (0.98 + seed / 100)} | changes(original, seed)
 
     return store_sweep(work / "out", plan, [(each, []) for each in with_reruns(plan, trials, varied)], status)
+
+
+def eventful_sweep(work, status, text=""):
+    """Stores a sweep with pruned, diverged and out-of-memory trials and GPU curves, whose verdict has this `status`.
+
+    The search timed the baseline at a third of the speed that its reruns show.
+    """
+    plan, rng = replace(plan_of(work, _with_three_seeds(text)), perf_model=PerfModel(PROFILES)), random.Random(1)
+    baseline, *others = (each for each, _ in emulated_trials(plan, 24))
+    unfit = made_trial("t023", None, None, (1, 128, 1), status="oom", reason="CUDA out of memory", learning_rate=0.032)
+    others = [_pruned(each) if each.number > 1 and 0 < (each.map50 or 0) < 0.83 else each for each in others]
+    others[-1] = unfit
+    drop, spread = {"confirmed": (0.002, 0.001), "inconclusive": (0.002, 0.006), "refuted": (0.04, 0.002)}[status]
+
+    def varied(original, seed):
+        is_baseline = original.role == "baseline"
+        speed = (baseline if is_baseline else original).images_per_s * (0.98 + seed / 100)
+        return {"images_per_s": speed, "map50": baseline.map50 - drop * (not is_baseline) + spread * (seed - 2)}
+
+    trials = with_reruns(plan, [replace(baseline, images_per_s=baseline.images_per_s / 3), *others], varied)
+    traces = [(each, list(_points(plan, each, 40, 20, rng))) for each in trials]
+    mlflow = state_of(plan)["mlflow"] | {"compare_url": COMPARE_URL}
+    folder = store_sweep(work / "out", plan, traces, mlflow=mlflow, elapsed_s=5400)
+    return SimpleNamespace(folder=folder, plan=plan, result=result_of(folder))
+
+
+def _pruned(trial):
+    half = trial.evaluations[1]
+    changes = {"evaluations": trial.evaluations[:2], "images_seen": half["images_seen"], "map50": half["map50"]}
+    return replace(trial, status="pruned", reason=_LAGGED, **changes)
 
 
 def muon_trials(plan, changes=lambda original, seed: {}):
@@ -161,7 +195,7 @@ def _trial(plan, name, role, layout, factor, rng):
     if role == "search" and rate > 11 * plan.baseline.learning_rate:
         status, share, reason = "diverged", 0.2, "the loss or the weights became NaN or infinite"
     elif role == "search" and final < 0.8:
-        status, share, reason = "pruned", 0.5, "it lagged behind the better half of its batch"
+        status, share, reason = "pruned", 0.5, _LAGGED
     sync = 0.025 * math.log2(layout.gpus)
     speed = 40 * layout.gpus * (1 - sync) * layout.micro_batch / (layout.micro_batch + 2) * rng.gauss(1, 0.003)
     scores = [(quarter, final * (1 - (1 - quarter / 4) ** 2)) for quarter in range(1, int(4 * share) + 1)]

@@ -12,6 +12,7 @@ from search._plan.inputs import Inputs
 from search._plan.resumed_inputs import stored_inputs
 from search._policy.ranking import Ranking, Workload, project, rank
 from search._report.handover import Handover
+from search._report.timings import Timings
 from search._store.database import FILE_NAME, SweepDatabase
 from search._store.folder import weights_path
 from trainers._io.errors import bad_input
@@ -64,8 +65,9 @@ def read_winner(folder: Path) -> Winner:
         cause = f"the verdict holds for {capabilities.program}, and `train` runs the native trainer"
         raise bad_input(folder, None, cause, f"Run the {capabilities.program_key}_command of its result.json")
     goal = Goal.of(state)
-    ranking = rank(trials, Workload(**state["workload"]), goal)
-    time = known.time if (known := ranking.projections.get(handover.best.id)) else None
+    ranking = rank(trials, workload := Workload(**state["workload"]), goal)
+    projections = Timings.stored(trials, state).projections(ranking.projections, workload, goal)
+    time = known.time if (known := projections.get(handover.best.id)) else None
     return Winner(folder, state, handover, time, ranking, capabilities.weights_suffix, trials)
 
 
@@ -80,8 +82,9 @@ def on_present_dataset(winner: Winner, inputs: Inputs) -> Winner:
     inputs.trainer.dataset.require_scorable()
 
     def time_with(evaluations: int) -> float:
-        workload = Workload(growth.recipe_images_now, evaluations)
-        return project(winner.trials, workload, winner.ranking.goal)[winner.trial.id].time
+        workload, goal = Workload(growth.recipe_images_now, evaluations), winner.ranking.goal
+        searched = project(winner.trials, workload, goal)
+        return Timings.stored(winner.trials, winner.state).projections(searched, workload, goal)[winner.trial.id].time
 
     time = None
     if winner.predicted_time_s:

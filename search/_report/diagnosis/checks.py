@@ -10,6 +10,7 @@ from search._core.hardware import count_ranks
 from search._core.trial import SpeedKey, Trial
 from search._policy.speedup import Speedup, expected_speedup
 from search._report.diagnosis.gpu_samples import GpuSummary, by_rank, while_training
+from search._report.timings import LARGEST_SHORTFALL
 from search._store.database import SweepDatabase
 
 LEAST_UTILIZATION = 80
@@ -23,7 +24,6 @@ _MOST_THROTTLED = 0.05
 _LITTLE_MEMORY = 0.4
 # Two timings of one layout differ by about this much.
 _TIMING_NOISE = 0.05
-_LARGEST_SHORTFALL = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ def uneven_timings(case: Case) -> Symptom | None:
     if not (speed and case.fastest) or case.trial.status not in ("finished", "pruned"):
         return None
     most, other = case.fastest
-    if speed >= (1 - _LARGEST_SHORTFALL) * most:
+    if speed >= (1 - LARGEST_SHORTFALL) * most:
         return None
     evidence = f"trained {rounded(speed)} images/s, and {other} trained {rounded(most)} with the same layout."
     if case.trial.rerun_of:

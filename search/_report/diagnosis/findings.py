@@ -11,6 +11,7 @@ from search._policy.perf_model import PerfModel, Profile
 from search._policy.speedup import speedups, timed_trials
 from search._report.diagnosis.checks import CHECKS, Case, Symptom
 from search._report.diagnosis.gpu_samples import GpuSummary, read_gpus
+from search._report.timings import Timings
 from search._store.database import SweepDatabase
 
 # The timings of a trial with fewer updates are mostly noise.
@@ -33,7 +34,10 @@ class Finding:
 
 def diagnose(database: SweepDatabase) -> list[Finding]:
     """Returns the findings. Doubts about the ranking and the winner's faults come first, and notes come last."""
-    everything, best = database.trials, database.state.get("best")
+    timings, best = Timings.stored(database.trials, database.state), database.state.get("best")
+    everything = list(map(timings.retimed, database.trials))
+    # The GPU samples of a run whose timing the reruns contradicted say as little as that timing.
+    contradicted = {trial.id for trial in database.trials if timings.is_contradicted(trial)}
     trials = [trial for trial in everything if trial.status != "oom" and _updates(trial) >= _FEWEST_UPDATES]
     if not trials:
         return [] if [trial.status for trial in everything] == ["profiled"] else [_too_short(everything)]
@@ -56,7 +60,7 @@ def diagnose(database: SweepDatabase) -> list[Finding]:
     cases = [
         Case(
             trial=trial,
-            gpus=gpus.get(trial.id, ()),
+            gpus=() if trial.id in contradicted else gpus.get(trial.id, ()),
             database=database,
             speedups=gains,
             fastest=fastest.get((trial.speed_key, bool(trial.rerun_of))),
@@ -140,8 +144,8 @@ def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
     shares.sort(key=lambda pair: (pair[1].id != best, pair[0]))
     share, trial = shares[0]
     evidence = (
-        f"It trained {rounded(trial.images_per_s)} images/s. Without loading, the YOLO loss and synchronisation, "
-        f"its network alone ran {rounded(trial.network_only_images_per_s)}."
+        f"It trained {rounded(trial.images_per_s)} images/s. Without loading images, computing the loss and "
+        f"synchronising gradients, the same network ran {rounded(trial.network_only_images_per_s)}."
     )
     if trial.device == "cuda" and trial.environment.get("execution", "compiled") != "compiled":
         evidence += f" Both used execution: {trial.environment['execution']}, and profile shows what compiling adds."
@@ -149,9 +153,9 @@ def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
     if len(values) > 1:
         evidence += f" The {len(values):,} trials that measured it reached {min(values):.0%} to {max(values):.0%}."
     if share > 1:
-        remedy = "The ceiling is timed for about a second, so other work on the machine can put it below the trial."
+        remedy = "The network alone is timed for about a second, so other work on the machine can make it read low."
     elif share >= _NEAR_CEILING:
-        remedy = "Little is left to gain around the network."
+        remedy = "Only a faster network or GPU would gain much."
     else:
         known = {"loading": trial.data_wait_share, "synchronising": min(trial.sync_share_by_rank or [0])}
         parts = " and ".join(f"{name} took {value:.0%}" for name, value in known.items() if value and value >= 0.005)
@@ -164,7 +168,7 @@ def _ceiling(trials: Sequence[Trial], best: str | None) -> list[Finding]:
     return [
         Finding(
             kind="ceiling",
-            title=f"{name} reached {share:.0%} of the network-only ceiling",
+            title=f"{name} trained at {share:.0%} of the speed of its network alone",
             trials=tuple(trial.id for _, trial in shares),
             evidence=evidence,
             remedy=remedy,

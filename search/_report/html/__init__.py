@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 from search._report.html.table import as_csv
-from search._report.html.view import read_view
+from search._report.view import read_view
 from search._store.database import SweepDatabase
 from trainers._io.errors import bad_input
 from trainers._io.files import write_atomically

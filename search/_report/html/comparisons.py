@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import plotly.graph_objects as go
 
-from search._core.formatting import outcome
+from search._core.formatting import outcome, some_of
 from search._core.hardware import count_ranks
 from search._core.trial import SpeedKey, Trial
 from search._policy.cost import front
@@ -27,15 +27,18 @@ from search._report.html.figures import (
     figure,
     guide,
     is_featured,
+    wrapped,
 )
-from search._report.html.losers import lost_in_reruns
-from search._report.html.view import View
+from search._report.html.markers import side_by_side
+from search._report.losers import lost_in_reruns
+from search._report.view import View
 from trainers._api.messages import Layout
 from trainers._api.settings import Optimizer
 
 Points = list[tuple[Trial, float, float]]
 _MOST_CLASSES = 100
 _LONGEST_NAME = 22
+_SPREAD = "Markers that would overlap stand side by side."
 _FINISHED_LOOKS = {
     "accurate enough": {"color": COLOURS["search"]},
     "too inaccurate": {"color": COLOURS["search"], "symbol": "circle-open"},
@@ -71,11 +74,11 @@ def accuracy_and_cost(view: View) -> Chart:
     caption = f"{'Up' if score.sign > 0 else 'Down'} and left is better."
     if math.isfinite(needed):
         caption += f" {enough:,} of {len(finished):,} finished trials reached the needed {score.text(needed)}"
-        caption += " in their one run."
+        caption += " in the search, whose scores are drawn."
     if any(view.ranking.needed(trial.length_factor) > needed for trial in view.trials):
         caption += " A shorter training may lose only half as much."
     if lost := [trial.id for trial, _, _ in points if lost_in_reruns(view, trial)]:
-        caption += f" {' and '.join(lost)} lost in reruns."
+        caption += f" {some_of(lost)} lost in reruns."
     return Chart(key, title, caption, chart)
 
 
@@ -97,8 +100,9 @@ def _kind(view: View, trial: Trial) -> str:
 
 def speed_up(view: View) -> Chart:
     key, title = "speedup", f"Speed-up against {'GPU' if view.device == 'cuda' else 'CPU rank'} count"
-    weak = speedups(view.trials)  # Weak scaling: the batch per rank stays the same.
-    gains = weak or speedups(view.trials, same_global_batch=True)
+    trials = list(map(view.timings.retimed, view.trials))
+    weak = speedups(trials)  # Weak scaling: the batch per rank stays the same.
+    gains = weak or speedups(trials, same_global_batch=True)
     if not gains:
         counts = {trial.gpus for trial in view.trials}
         if len(counts) == 1:
@@ -122,12 +126,12 @@ def speed_up(view: View) -> Chart:
     # A family is the layouts on one line. The recipe's comes first, and then those that reach the most GPUs.
     recipe = view.baseline and view.baseline.speed_key
     shown = sorted(families, key=lambda family: (family != recipe, -families[family][-1][0], family))[: len(SERIES) - 2]
-    for reference, colour in zip(shown, SERIES, strict=False):
+    for index, (reference, colour) in enumerate(zip(shown, SERIES, strict=False)):
         name = _family(view, *reference, bool(weak))
         x, y = zip((fewest, 1.0), *families[reference], strict=True)
-        template = f"{name}<br>%{{y:.2f}}× on %{{x}}<extra></extra>"
-        look = {"line": {"color": colour}, "marker": {"size": 8}}
-        chart.add_trace(go.Scatter(name=name, x=x, y=y, mode="lines+markers", hovertemplate=template, **look))
+        template = f"{wrapped(name)}<br>%{{y:.2f}}× on %{{x}}<extra></extra>"
+        look = {"line": {"color": colour}, "marker": {"size": 7 + 3 * index, "symbol": "circle-open"}}
+        chart.add_trace(go.Scatter(name=wrapped(name), x=x, y=y, mode="lines+markers", hovertemplate=template, **look))
     most, factor = families[shown[0]][-1]
     held = "micro-batch × subdivisions" if weak else "the global batch"
     caption = (
@@ -192,7 +196,7 @@ def rate_and_batch(view: View, optimizer: Optimizer = "recipe") -> Chart:
         notes.append("None diverged in the search.")
     if groups["out of memory"]:
         notes.append(f"{len(groups['out of memory']):,} ran out of memory.")
-    return Chart(key, title, " ".join(notes), chart)
+    return Chart(key, title, " ".join([*notes, _SPREAD]), side_by_side(chart))
 
 
 def memory(view: View) -> Chart:
@@ -233,7 +237,7 @@ def memory(view: View) -> Chart:
     if any(trial.speed_params for trial in view.trials):
         caption += " The trials also differ in params that change the memory."
     chart.add_traces(featured_dots(view, fitted))
-    return Chart(key, title, caption.strip(), chart)
+    return Chart(key, title, f"{caption} {_SPREAD}".strip(), side_by_side(chart))
 
 
 def classes(view: View) -> Chart:
@@ -266,7 +270,7 @@ def classes(view: View) -> Chart:
             marker_color=COLOURS[view.style_of(trial)],
             text=[f"{value:.3f}" for value in values],
             textposition="outside",
-            hovertext=[as_text(names[index]) for index in order],
+            hovertext=[wrapped(names[index]) for index in order],
             hoverinfo="text",
         )
     caption = f"The weakest class of {lead.id} is “{names[order[0]]}”, at {scores[0][0]:.3f}."

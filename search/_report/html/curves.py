@@ -24,7 +24,7 @@ from search._report.html.figures import (
     hover,
     is_featured,
 )
-from search._report.html.view import View
+from search._report.view import View
 from search._store.metrics import curve_of
 
 Line = list[tuple[float, float]]
@@ -134,7 +134,9 @@ def utilization(view: View, findings: Sequence[Finding]) -> Chart:
         return Chart(key, title, "The ranks were CPU processes, so there is none.")
     named = [view.database.trial(finding.trials[0]) for finding in findings if finding.is_fault]
     running = [trial for trial in view.all_trials if trial.status == "running"][: len(SERIES)]
-    trials = {trial.id: trial for trial in [*filter(None, [view.best]), *view.featured, *named, *running]}
+    shown = [*filter(None, [view.best]), *view.featured, *named, *running]
+    shown = [view.timings.reruns_for(t)[0] if view.timings.is_contradicted(t) else t for t in shown]
+    trials = {trial.id: trial for trial in shown}
     chart = figure(axis("Minutes since the trial's first sample", rangemode="tozero"), axis("Busy (%)", range=[0, 104]))
     choices: dict[str, str] = {}
     for trial in trials.values():

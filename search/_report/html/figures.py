@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from search._core.formatting import configuration, outcome
 from search._core.trial import Trial
 from search._report.headline import score_of
-from search._report.html.view import View
+from search._report.view import View
 
 COLOURS = {"best": "#0b8a5c", "baseline": "#28313f", "linear": "#d97706", "portable": "#0e8fa3", "search": "#4c7fd1"}
 """These must match the colours in page.css."""
@@ -19,7 +19,9 @@ FAINT, GUIDE, FAULT, OOM = "#b4bdca", "#6b7686", "#d1293d", "#8b3fc9"
 SERIES = ("#2563c9", "#d97706", "#0b8a5c", "#c2367f", "#6d4bd1", "#0e8fa3", "#8a6a2f", "#6b7686")
 _AXIS = {"gridcolor": "#edf0f4", "linecolor": "#c9d0da", "showline": True, "zeroline": False, "automargin": True}
 _MOST_TICKS = 9
-_WIDEST_HOVER = 110
+# A hover of this many characters fits a phone's screen.
+_WIDEST_HOVER = 40
+_SHAPES = {"best": ("star", 21), "baseline": ("square", 14), "linear": ("diamond", 14), "portable": ("pentagon", 18)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,14 @@ def figure(x: dict[str, Any], y: dict[str, Any], **layout: Any) -> go.Figure:
         "template": {},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#3b4554"},
         "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
-        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "font": {"size": 11}},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1.02,
+            "yanchor": "bottom",
+            "font": {"size": 11},
+            "tracegroupgap": 0,
+        },
         "showlegend": True,
         "hovermode": "closest",
         "hoverlabel": {"bgcolor": "white", "font": {"color": "#1a212c"}, "align": "left"},
@@ -67,24 +76,25 @@ def dots(view: View, name: str, points: Sequence[tuple[Trial, float | str, float
     """Returns a marker for each trial, which shows the trial's settings on hovering."""
     return go.Scatter(
         name=name,
+        legendgroup=name,  # Plotly gives groups only the width that they need, which saves rows on a phone.
         x=[x for _, x, _ in points],
         y=[y for _, _, y in points],
         hovertext=[hover(view, trial) for trial, _, _ in points],
         hoverinfo="text",
         mode="markers",
-        marker={"size": 10 if len(view.trials) < 100 else 6} | marker,
+        marker={"size": 9 if len(view.trials) < 100 else 6, "opacity": 0.8} | marker,
         cliponaxis=False,
     )
 
 
 def featured_dots(view: View, points: Sequence[tuple[Trial, float | str, float]]) -> list[go.Scatter]:
-    """Returns the markers of the featured trials, the best on top. The page has one legend of them for all charts."""
-    shapes = {"best": ("star", 17), "baseline": ("square", 14), "linear": ("diamond", 12), "portable": ("pentagon", 14)}
+    """Returns the markers of the featured trials. They are outlines of different sizes, so that they hide no other."""
     traces = []
     for point in sorted((p for p in points if is_featured(view, p[0])), key=lambda p: p[0] is view.best):
         style = view.style_of(point[0])
-        look = {"symbol": shapes[style][0], "size": shapes[style][1], "line": {"color": "white", "width": 1}}
-        traces.append(dots(view, view.label(point[0]), [point], **look, color=COLOURS[style]).update(showlegend=False))
+        shape, size = _SHAPES[style]
+        look = {"symbol": f"{shape}-open-dot", "size": size, "line": {"width": 2}, "color": COLOURS[style]}
+        traces.append(dots(view, view.label(point[0]), [point], **look))
     return traces
 
 
@@ -94,11 +104,11 @@ def is_featured(view: View, trial: Trial) -> bool:
 
 def hover(view: View, trial: Trial) -> str:
     is_scored = trial.status == "finished" and view.goal.score.in_training.reported(trial) is not None
-    result = as_text(score_of(trial, view.goal)) if is_scored else outcome(trial)
-    return f"<b>{view.label(trial)}</b>: {result}<br>{_wrapped(configuration(trial))}"
+    result = score_of(trial, view.goal) if is_scored else outcome(trial)
+    return f"<b>{wrapped(view.label(trial))}</b><br>{wrapped(result)}<br>{wrapped(configuration(trial))}"
 
 
-def _wrapped(text: str) -> str:
+def wrapped(text: str) -> str:
     return "<br>".join(map(as_text, textwrap.wrap(text, _WIDEST_HOVER)))
 
 

@@ -7,7 +7,8 @@ from search._core.setting_names import param_value
 from search._core.trial import MEMORY_SHARE, Trial
 from search._policy.perf_model import PerfModel, Profile
 from search._policy.ranking import Workload, project_alone
-from search._report.html.view import View
+from search._report.timings import disagree
+from search._report.view import View
 
 Row = dict[str, str | None]
 """A row's cells, by the titles of their columns."""
@@ -70,7 +71,12 @@ def _profile(view: View, perf_model: PerfModel, profile: Profile) -> Row:
     too_full = (
         profile.status == "finished" and not profile.params and perf_model.share_of_gpu(profile.layout) > MEMORY_SHARE
     )
+    alike = (t for t in view.trials if t.layout == profile.layout and t.optimizer == "recipe")
+    rerun = next((t for t in alike if t.speed_params == profile.params and view.timings.reruns_for(t)), None)
+    is_replaced = rerun and disagree(profile.images_per_s, view.timings.speed(rerun))
+    speed = view.timings.speed(rerun) if rerun and is_replaced else profile.images_per_s
     notes = [
+        "timed by reruns, which contradicted the profile" if is_replaced else None,
         _failure(profile),
         f"over {MEMORY_SHARE:.0%} of the GPU" if too_full else None,
         "another process was busy" if profile.busy_neighbour else None,
@@ -80,7 +86,7 @@ def _profile(view: View, perf_model: PerfModel, profile: Profile) -> Row:
         "Global batch": str(profile.global_batch),
         "Micro-batch": str(profile.layout.micro_batch),
         "Param": ", ".join(f"{name} {param_value(value)}" for name, value in profile.params.items()),
-        "Images/s": rounded(profile.images_per_s) if profile.images_per_s else None,
+        "Images/s": rounded(speed) if speed else None,
         "Peak MiB": rounded(profile.peak_memory_mib) if profile.peak_memory_mib else None,
         "Note": ", ".join(filter(None, notes)),
     }

@@ -1,6 +1,7 @@
 """Fills the page's template, which escapes everything except our own script and style and Plotly's script."""
 
 import base64
+import shlex
 from datetime import UTC, datetime
 from importlib import resources
 
@@ -8,25 +9,22 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from search._core.formatting import duration, outcome, some_of
+from search._core.formatting import outcome, some_of
 from search._core.setting_names import changed_settings
+from search._core.trial import Trial
+from search._report.brief import brief_of, goal_of
 from search._report.diagnosis import diagnose
 from search._report.handover import Handover
 from search._report.html import comparisons, curves, params
 from search._report.html.figures import SERIES
-from search._report.html.losers import why_not
+from search._report.html.markers import with_exact_hovers
 from search._report.html.measurements import tables
 from search._report.html.samples import LEAST_SCORE, read_samples
-from search._report.html.table import columns
-from search._report.html.verdict import verdict_section
-from search._report.html.view import View
+from search._report.html.table import Column, columns, trial_tables
+from search._report.html.verdict import css_class, recipe_diff
+from search._report.losers import why_not
+from search._report.view import View
 
-_GOALS = {
-    "time": "the least time",
-    "gpu_hours": "the fewest device-hours",
-    "energy": "the least energy",
-    "cost": "the least cost",
-}
 _COMPARED = ("gpus", "global_batch", "subdivisions", "learning_rate", "batch", "nbs", "lr0", "epochs")
 
 
@@ -43,10 +41,7 @@ def as_html(view: View, csv: bytes) -> bytes:
         curves.utilization(view, findings),
         *([comparisons.classes(view)] if view.state["classes"] else []),
     ]
-    every_column, handover = columns(view), Handover.stored(view.database)
-    tuned = [f"params.{name}" for trial in view.featured for name in trial.params]
-    metric = view.goal.metric if view.goal.score.is_map else f"metrics.{view.goal.metric}"
-    compared = dict.fromkeys([*_COMPARED, *changed_settings(view.featured), *tuned, metric, "time", view.goal.optimize])
+    brief, handover = brief_of(view), Handover.stored(view.database)
     environment = Environment(
         loader=PackageLoader(__package__, "assets"),
         autoescape=True,
@@ -57,24 +52,28 @@ def as_html(view: View, csv: bytes) -> bytes:
     files = resources.files(__package__) / "assets"
     page = environment.get_template("page.html").render(
         view=view,
-        verdict=verdict_section(view),
+        brief=brief,
+        css_class=css_class(view),
+        diff=recipe_diff(view),
+        train_command=_command(view, "train"),
+        ui_command=None if view.state["mlflow"]["tracking_uri"].startswith("http") else _command(view, "ui"),
         handover=handover,
         handover_notes=handover.caveats(view.database.capabilities) if handover else [],
-        goal=_goal(view),
+        goal=goal_of(view),
         findings=findings,
         some_of=some_of,
         outcome=outcome,
         why_not=why_not,
         tables=tables(view),
         charts=charts,
-        figures={chart.key: chart.figure.to_plotly_json() for chart in charts if chart.figure},
+        figures={chart.key: with_exact_hovers(chart.figure).to_plotly_json() for chart in charts if chart.figure},
         samples=read_samples(view.folder, len(view.state["classes"]), view.database.capabilities.weights_file)
         if view.finished and view.best
         else [],
         least_score=LEAST_SCORE,
         colours=SERIES,
-        columns=every_column,
-        compared=[every_column[key] for key in compared if key in every_column],
+        trial_tables=trial_tables(view),
+        compared=_compared(view, brief.trials),
         csv=base64.b64encode(csv).decode(),
         provenance=_provenance(view),
         hardware=sorted({name for trial in view.trials if (name := trial.environment.get("device_name"))}),
@@ -87,16 +86,17 @@ def as_html(view: View, csv: bytes) -> bytes:
     return page.encode(errors="backslashreplace")
 
 
-def _goal(view: View) -> str:
-    goal = view.goal
-    within = f" A training may take {duration(goal.max_train_time)}." if goal.max_train_time else ""
-    highest, least, below = ("highest", "least", "below") if goal.score.sign > 0 else ("lowest", "most", "above")
-    if goal.optimize == "map":
-        return f"The goal is the {highest} {goal.score.label}.{within}"
-    reference = "target" if goal.target else "baseline"
-    drop = "1%" if not goal.score.is_map and goal.max_drop is None else f"{view.ranking.tolerance:g}"
-    limit = f"at {least} {goal.target:g}" if goal.limit else f"at most {drop} {below} the {reference}'s"
-    return f"The goal is {_GOALS[goal.optimize]}, with {goal.score.label} {limit}.{within}"
+def _compared(view: View, trials: list[Trial]) -> list[Column]:
+    """Returns the rows of the table that sets the verdict's trials side by side."""
+    every, score = columns(view), view.goal.score
+    tuned = [f"params.{name}" for trial in trials for name in trial.params]
+    settings = [every[key] for key in dict.fromkeys([*_COMPARED, *changed_settings(trials), *tuned]) if key in every]
+    costs = [every[key] for key in dict.fromkeys(["time", view.cost[0]]) if key in every]
+    return [*settings, Column(score.label, view.mean_score, score.number), *costs]
+
+
+def _command(view: View, name: str) -> str:
+    return shlex.join(["yolosweep", name, str(view.folder.absolute())])
 
 
 def _provenance(view: View) -> dict[str, object]:

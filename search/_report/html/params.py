@@ -16,7 +16,7 @@ from search._report.html.figures import (
     figure,
     is_featured,
 )
-from search._report.html.view import View
+from search._report.view import View
 
 
 def charts(view: View) -> list[Chart]:

@@ -13,8 +13,8 @@ from search._core.metric import any_number
 from search._core.published import optimizer_of, params_of, published, recipe_params
 from search._core.setting_names import changed_settings, param_value, setting_title, setting_value
 from search._core.trial import Trial
-from search._report.html.losers import why_not
-from search._report.html.view import PREDICTIONS, View
+from search._report.losers import why_not
+from search._report.view import PREDICTIONS, View
 from trainers._api.settings import SETTINGS
 
 _FIELDS = (
@@ -26,7 +26,7 @@ _FIELDS = (
 )
 # These follow the fields above, so that those keep their columns.
 _LATER_FIELDS = (*(name for name in SETTINGS if name not in _FIELDS), "precision", "recall")
-# The page shows the other settings last, so that the reason why a trial lost needs no scrolling.
+# These explain a trial's rate and time, so they stand beside its results.
 _MAIN_SETTINGS = ("optimizer", "length_factor")
 _MOST_CLASS_COLUMNS = 100
 _MOST_METRIC_COLUMNS = 3
@@ -71,15 +71,23 @@ def columns(view: View) -> dict[str, Column]:
         **{f"metrics.{name}": _metric_column(name) for name in _shown_metrics(view)},
         "time": Column("Predicted time", view.predicted, COSTS["time"]),
         cost: Column(f"Predicted {cost_name}", lambda t: view.predicted(t, cost), COSTS[cost]),
-        "reason": Column("Why not the best", lambda t: why_not(view, t), is_text=True),
-        "images_per_s": Column("Images/s", lambda t: t.images_per_s, rounded),
-        "data_wait_share": Column("Data wait", lambda t: t.data_wait_share, "{:.0%}".format),
+        "images_per_s": Column("Images/s", view.timings.speed, rounded),
+        "data_wait_share": Column("Data wait", lambda t: view.timings.retimed(t).data_wait_share, "{:.0%}".format),
         "peak_memory_mib": Column("Peak MiB", lambda t: t.peak_memory_mib, rounded),
         "restarts": Column("Restarts", lambda t: t.restarts or None),
+        "reason": Column("Why not the best", lambda t: why_not(view, t), is_text=True),
         **{name: _setting_column(view, name) for name in changed if name not in _MAIN_SETTINGS},
         **{f"params.{name}": _param_column(view, name) for name in recipe_params(view.state)},
     }
     return {key: column for key, column in every.items() if any(column.value(t) is not None for t in view.all_trials)}
+
+
+def trial_tables(view: View) -> tuple[dict[str, Column], dict[str, Column]]:
+    """Splits the columns into the trials' results and their further settings, since one table would be too wide."""
+    every = columns(view)
+    further = {"micro_batch", "lr_factor", *SETTINGS, *(key for t in view.trials for key in ultralytics_terms(t))}
+    further = further.difference(_MAIN_SETTINGS) | {key for key in every if key.startswith("params.")}
+    return {k: x for k, x in every.items() if k not in further}, {k: x for k, x in every.items() if k in further}
 
 
 def _shown_metrics(view: View) -> list[str]:

@@ -6,10 +6,9 @@ import pytest
 
 from search._core.errors import SweepError
 from search._core.trial import Lost
-from search._report.terminal import result_table
 from tests.search.commands import result_of
 from tests.search.reports import ONE_BATCH, THOROUGH, evaluated, finish, progress
-from trainers._api.messages import Checkpoint, Diverged, Evaluated, Finished, Heartbeat, Score, Started
+from trainers._api.messages import Checkpoint, Evaluated, Finished, Heartbeat, Score, Started
 from trainers._io.errors import InputError
 
 
@@ -101,17 +100,6 @@ def test_crashes_keep_the_winner_and_qualify_the_verdict(sweep_of, tmp_path):
     assert result["reason"].endswith("Some trials crashed, so this settles little.")
     assert result["caveats"][0] == "Only 4 of 24 trials ran: 3 trials in a row crashed."
     assert "t001 on 4 GPUs" in result["caveats"][1]
-
-
-@pytest.mark.parametrize(("goal", "baseline"), [("time", "134.0 s"), ("gpu_hours", "134.0 s"), ("cost", "1.34")])
-def test_the_table_fits_a_terminal_and_shows_the_goal(sweep_of, goal, baseline):
-    sweep = sweep_of(f"goal: {{optimize: {goal}, price_per_gpu_hour: 36}}\nbudget: {{trials: 2}}")
-    finish(sweep.controller, sweep.controller.start_next(), 0.8)
-    sweep.controller.receive(sweep.controller.start_next().id, Diverged("NaN"))
-    lines = result_table(sweep.plan, sweep.database.trials, sweep.results.ranking()).splitlines()
-    assert lines[2].endswith(baseline)
-    assert "diverged" in lines[3]
-    assert max(map(len, lines)) < 80
 
 
 def test_devices_that_never_come_are_not_waited_for_forever(sweep_of, monkeypatch):

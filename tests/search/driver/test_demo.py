@@ -73,20 +73,17 @@ def test_the_result_follows_the_sweep_while_it_runs(demo):
     assert {snapshot["best"] for snapshot in running} == {None}
 
 
-def test_the_output_ends_with_the_table_and_the_way_to_mlflow(demo):
+def test_the_output_ends_with_the_verdict_the_table_and_the_way_to_mlflow(demo):
     lines = demo.output.splitlines()
-    assert [line.split()[0] for line in lines if line.startswith(("baseline", "linear", "best"))] == [
-        *("baseline", "linear", "best")
-    ]
     assert lines[-1].startswith("Open MLflow: ")
     assert lines[-1].endswith(" ui sweeps/demo")
     assert "2 CPU ranks" in demo.output
-    ours = lines[: lines.index("Or in Darknet, where its speed and memory were not measured:")]
-    assert ours[-2].startswith("Recommended: ")
-    assert ours[-1].endswith(" train sweeps/demo")
-    assert lines[len(ours) + 1].strip() == demo.result["darknet_command"]
-    assert [line for line in ours if "GPU" in line and not line.startswith("warning: this machine")] == [
-        "The ranks were CPU processes: their timings say nothing about GPUs."
+    top = next(at for at, line in enumerate(lines) if line and demo.result["reason"].startswith(line))
+    assert sum(line.endswith(" train sweeps/demo") for line in lines[top:]) == 1
+    table = lines[next(at for at, line in enumerate(lines) if at > top and line.startswith("trial ")) :]
+    assert {"t000", "t001", demo.best["id"], demo.result["verdict"]["finalist"]} < {line[:4] for line in table}
+    assert [line for line in lines if "GPU" in line and not line.startswith("warning: this machine")] == [
+        "  ! The ranks were CPU processes: their timings say nothing about GPUs."
     ]
     assert not any(word in demo.output for word in ("WARNING", "INFO", "Warning", "pid=", "Traceback"))
 

@@ -97,5 +97,5 @@ def test_the_pruner_stops_a_high_loss_and_spares_a_low_one():
     losses = {"t001": 0.010, "t002": 0.011, "t003": 0.03, "t004": 0.004}
     trials = [replace(trial(name), evaluations=[{"images_seen": 6400, "loss": loss}]) for name, loss in losses.items()]
     reasons = [reason_to_prune(each, trials, 6400, 0, metric=Metric("loss", None, "minimize")) for each in trials]
-    cause = "loss was 0.03000 at the rung of 6,400 images, where the better half of its batch had 0.01000 or less"
+    cause = "loss was 0.03000 after 6,400 images, when half of the trials with its batch size had 0.01000 or lower"
     assert reasons == [None, None, cause, None]

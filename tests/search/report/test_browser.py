@@ -38,8 +38,8 @@ def test_a_real_sweeps_report_works_offline(browser, demo, demo_copy, tmp_path):
     shutil.copy(demo_copy / "report.html", tmp_path)
     with new_tab(browser, offline=True) as tab:
         page = open_report(tab, tmp_path)
-        assert " ".join(page.locator(".headline, .detail").all_inner_texts()) == demo.result["reason"]
-        assert page.locator("#diff").bounding_box()["y"] < 500
+        assert demo.result["reason"].startswith(page.inner_text(".headline"))
+        assert page.locator("#next").bounding_box()["y"] < 600
         drawn = page.locator("figure:has(.main-svg .trace)").evaluate_all("all => all.map(each => each.id)")
         muon = ["rates-muon"] * any(trial["optimizer"] == "muon" for trial in demo.result["trials"])
         assert drawn == ["pareto", "speedup", "rates", *muon, "memory", "loss", "map", "classes"]
@@ -122,7 +122,7 @@ def test_names_stay_text_in_the_report_and_the_csv(tab, odd):
     assert page.locator("#samples img").first.get_attribute("alt") == f"{FILE_NAME}0.jpg"
     assert f"{FILE_NAME}.cfg" in page.text_content("#provenance")
     assert COMMENT in page.inner_text("#diff")
-    assert page.locator("#trials .failed .reason").get_attribute("title") == REASON
+    assert page.locator("#trials .failed .reason").inner_text() == REASON
     assert page.locator("[onerror], img[src=x], b, a:not([download])").count() == 0
     assert (tab.errors, tab.refused) == ([], [])
     with (odd.folder / "trials.csv").open(newline="", encoding="utf-8") as file:

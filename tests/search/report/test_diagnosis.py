@@ -226,14 +226,14 @@ def test_a_fault_is_told_once_with_the_winner_first_and_then_the_worst(found_in)
 @pytest.mark.parametrize(
     ("ceiling", "title", "remedy"),
     [
-        (400, "The winner reached 95%", "Little is left"),
-        (760, "The winner reached 50%", "loading took 2% and synchronising took 5%"),
-        (304, "The winner reached 125%", "timed for about a second"),
+        (400, "The winner trained at 95%", "Only a faster network"),
+        (760, "The winner trained at 50%", "loading took 2% and synchronising took 5%"),
+        (304, "The winner trained at 125%", "timed for about a second"),
     ],
 )
 def test_the_share_of_the_ceiling_is_a_note(found_in, ceiling, title, remedy):
     [note] = found_in(trace(network_only_images_per_s=ceiling)).values()
-    assert (note.title, note.is_fault) == (f"{title} of the network-only ceiling", False)
+    assert (note.title, note.is_fault) == (f"{title} of the speed of its network alone", False)
     assert remedy in note.remedy
 
 

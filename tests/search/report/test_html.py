@@ -15,9 +15,9 @@ from search._cli.main import main
 from search._policy.perf_model import PerfModel, Profile
 from search._report.html import write_report
 from search._report.html.comparisons import accuracy_and_cost, rate_and_batch
-from search._report.html.losers import why_not
 from search._report.html.verdict import cfg_diff
-from search._report.html.view import PREDICTIONS, read_view
+from search._report.losers import why_not
+from search._report.view import PREDICTIONS, read_view
 from search._store.database import SweepDatabase
 from tests.search.builders import plan_of, trial
 from tests.search.commands import result_of
@@ -96,7 +96,14 @@ def test_every_trial_is_told_why_it_is_not_the_best(tmp_path):
     ]
     folder = written(tmp_path, SPACE, trials)
     assert reasons_of(folder) == [
-        *("91% more time", "mAP 0.040 short", None, "mAP 0.003 lower", "mAP under 0.001 short", "ValueError: no")
+        *(
+            "91% more time",
+            "mAP 0.040 below the limit",
+            None,
+            "mAP 0.003 lower",
+            "mAP under 0.001 below the limit",
+            "ValueError: no",
+        )
     ]
     text = text_of(folder)
     assert result_of(folder)["reason"] in text
@@ -127,15 +134,15 @@ def test_a_sweep_has_a_report_however_it_went(tmp_path, text, trials, status, ex
     if status == "finished":
         headline = html.unescape(top_of(folder)[1])
         assert result_of(folder)["reason"].startswith(headline)
-        assert text_of(folder).count(headline) == 1
+        assert text_of(folder).partition("The verdict in full")[0].count(headline) == 1
 
 
 @pytest.mark.parametrize(
     ("state", "headline", "tiles"),
     [
-        ("confirmed", "Confirmed: t002 wins.", "t002 -0.002 95% interval -0.004 to +0.000 t002 runs on 4 GPUs"),
-        ("inconclusive", "Inconclusive: t002 is the likeliest winner.", "t002 -0.002 95% interval -0.013 to +0.009"),
-        ("kept", "The baseline wins over its best challenger, t002.", "-0.040 to -0.036 t000 runs on 1 GPU"),
+        ("confirmed", "Confirmed: t002 wins.", "-0.002 95% interval -0.004 to +0.000 0.800 against 0.802"),
+        ("inconclusive", "Inconclusive: t002 is the likeliest winner.", "-0.002 95% interval -0.013 to +0.009"),
+        ("kept", "The baseline wins over its best challenger, t002.", "-0.040 to -0.036 0.762 against 0.800"),
     ],
 )
 def test_the_top_shows_what_the_reruns_found(tmp_path, state, headline, tiles):
@@ -143,7 +150,7 @@ def test_the_top_shows_what_the_reruns_found(tmp_path, state, headline, tiles):
     assert top_of(folder) == (state, headline)
     text, result = text_of(folder), result_of(folder)
     low, high = result["verdict"]["speedup_interval"]
-    assert f"Speed-up, t002 {result['verdict']['speedup']:.2f}× 95% interval {low:.2f}× to {high:.2f}×" in text
+    assert f"Speed-up {result['verdict']['speedup']:.2f}× 95% interval {low:.2f}× to {high:.2f}×" in text
     assert tiles in text
     assert result["reason"] in text
     assert "The sweep took" in text
@@ -154,17 +161,17 @@ def test_the_top_shows_what_the_reruns_found(tmp_path, state, headline, tiles):
 def test_a_winner_without_reruns_does_not_look_confirmed(tmp_path):
     folder = judged_sweep(tmp_path, text="budget: {confirm_seeds: 0}")
     assert top_of(folder)[0] == "unconfirmed"
-    assert "These figures are from single runs. Predicted time" in text_of(folder)
+    assert "These figures are from single runs, so" in text_of(folder)
     assert "Reruns on fresh seeds" not in text_of(folder)
 
 
 @pytest.mark.parametrize(
     ("text", "changes", "expected"),
     [
-        ("budget: {confirm_seeds: 1}", {}, "t002 -0.002 too few reruns for an interval"),
-        ("", {"test_map50": 0.7}, "Test mAP@0.5 difference, t002 +0.0000 95% interval"),
-        ("goal: {optimize: energy}", {}, "Saving in energy, t004 1.47×"),
-        ("", {}, "rate 0.008, warm-up ×4"),
+        ("budget: {confirm_seeds: 1}", {}, "difference -0.002 too few reruns for an interval"),
+        ("", {"test_map50": 0.7}, "Test mAP@0.5 difference +0.000 95% interval"),
+        ("goal: {optimize: energy}", {}, "Saving in energy 1.47×"),
+        ("", {}, "learning rate 0.004 → 0.008 warm-up ×1 → ×4"),
         ("", {}, "Warm-up ×1 ×1 ×4 mAP@0.5"),
         ("", {}, "5 finished, and 6 reruns"),
         ("", {}, "t000 baseline t005 1 0.800 99.0 135.3 s t008 2 0.800 100 134.0 s t009 3 0.800 101 132.7 s t002"),
@@ -187,7 +194,7 @@ def test_reruns_do_not_count_against_the_budget(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"map50": 0.76}, "mAP 0.030 short in reruns"),
+        ({"map50": 0.76}, "mAP 0.030 below the limit in reruns"),
         ({"images_per_s": 90}, "no less time in reruns"),
         ({"status": "diverged"}, "a rerun diverged"),
         ({"map50": 0.01}, "a rerun learned nothing"),
@@ -198,7 +205,7 @@ def test_an_overruled_trial_is_told_what_its_reruns_lacked(tmp_path, changes, re
     folder = judged_sweep(tmp_path, lambda original, _: changes if original.id == "t002" else {})
     assert top_of(folder) == ("confirmed", "Confirmed: t003 wins.")
     baseline, _, overruled, winner, slower, *reruns = reasons_of(folder)
-    assert (baseline, overruled, winner, slower) == ("2.0× the time in reruns", reason, None, "36% more time")
+    assert (baseline, overruled, winner, slower) == ("2.00× the time in reruns", reason, None, "36% more time")
     assert set(reruns) == {None}
 
 

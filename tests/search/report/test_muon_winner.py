@@ -109,11 +109,11 @@ def test_the_report_keeps_the_optimizers_apart(sweep):
 def test_the_terminal_names_the_winners_length_and_what_darknet_gets(sweep, capsys):
     with closing(SweepDatabase(sweep.folder)) as database:
         _summarize(database, SimpleNamespace(plan=sweep.plan, results=Results(sweep.plan, database, sweep.folder)))
-    text = capsys.readouterr().out
-    assert "\nt005: Muon, length ×0.5, warm-up of 10 updates, head prior\n" in text
-    assert "\nportable  t002 " in text
-    assert "train the winner on 6,400 images, in place of the recipe's 12,800, with" in text
-    assert "Or train t002 instead in Darknet" in text
+    text = " ".join(capsys.readouterr().out.split())
+    assert "optimizer SGD → Muon, length ×1 → ×0.5, warm-up updates 10, head prior no → yes" in text
+    assert "t002 2 32 2 0.0056 0.800 70.0 s" in text
+    assert "Train t005 on about 6,400 images, in place of the recipe's 12,800:" in text
+    assert "They are those of t002, the best trial that Darknet can repeat" in text
 
 
 def test_the_time_left_includes_the_portable_trials_reruns(sweep):

@@ -13,7 +13,6 @@ from search._core.formatting import rough_duration
 from search._policy.seeds import Seeds
 from search._policy.time_left import count_reruns_due, time_left
 from search._report import terminal
-from search._report.diagnosis import Finding
 from search._report.terminal import progress
 from search._store.database import SweepDatabase
 from tests.search.builders import plan_of, trial
@@ -173,19 +172,6 @@ def test_names_cannot_command_the_terminal(tmp_path, capsys):
     shown = capsys.readouterr()
     assert shown.out.startswith(r"Sweep =[red]é\x1b]0;x\x07\r\x9b: up to")
     assert shown.err == "warning: a\\x1b[2J\tb\n"
-
-
-def test_findings_come_with_their_trials_evidence_and_remedy(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "60")
-    names = tuple(f"t00{number}" for number in range(9))
-    fault = Finding(kind="a", title="Slow", trials=names, evidence="It waited. " * 6, remedy="Feed it.")
-    terminal.show_findings([])
-    terminal.show_findings([fault, replace(fault, title="Near", evidence="It ran.", remedy="Good.", is_fault=False)])
-    assert capsys.readouterr().out.splitlines() == [
-        *("", "Diagnosis", "- Slow (t000, t001, t002, t003, t004 and 4 more)"),
-        *("    It waited. It waited. It waited. It waited. It waited.", "    It waited.", "    Remedy: Feed it."),
-        *("- Near", "    It ran.", "    Good."),
-    ]
 
 
 @pytest.mark.parametrize(

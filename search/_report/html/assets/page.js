@@ -34,7 +34,7 @@ function draw(card, figure) {
   return Plotly.newPlot(plot, figure.data, figure.layout, { responsive: true, displayModeBar: false });
 }
 
-sortable(document.querySelector("#trials table"));
+document.querySelectorAll(".trials table").forEach(sortable);
 const figures = Object.entries(JSON.parse(document.getElementById("figures").textContent));
 Promise.all(figures.map(([key, figure]) => draw(document.getElementById(key), figure))).then(() => {
   document.body.dataset.drawn = figures.length;

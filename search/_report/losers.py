@@ -4,7 +4,7 @@ from search._core.formatting import last_line
 from search._core.metric import any_number
 from search._core.trial import MEMORY_SHARE, Trial
 from search._policy.ranking import objective
-from search._report.html.view import View
+from search._report.view import View
 
 _ROUNDING = 5e-10
 
@@ -60,7 +60,7 @@ def _beaten_reference(view: View, trial: Trial) -> str | None:
         return "no reruns to compare"
     if view.goal.optimize == "map":
         return f"{_worse(view, view.goal.score.sign * view.verdict['metric_delta'])} in reruns"
-    return f"{_more(view.verdict['gain'])} {view.cost[1]} in reruns"
+    return f"{view.verdict['gain']:.2f}× the {view.cost[1]} in reruns"
 
 
 def _lost_in_search(view: View, trial: Trial) -> str | None:
@@ -86,7 +86,7 @@ def _lost_in_search(view: View, trial: Trial) -> str | None:
 
 def _more(ratio: float) -> str:
     if ratio >= 2:
-        return f"{ratio:.1f}× the"
+        return f"{ratio:.2f}× the"
     return f"{ratio - 1:.0%} more" if ratio >= 1.01 else "under 1% more"
 
 
@@ -102,4 +102,4 @@ def _worse(view: View, gap: float) -> str:
 
 
 def _short(view: View) -> str:
-    return "short" if view.goal.score.sign > 0 else "too high"
+    return "below the limit" if view.goal.score.sign > 0 else "above the limit"

@@ -1,9 +1,10 @@
-"""Reads what a report shows from a sweep's folder."""
+"""Reads what the report and the closing summary show from a sweep's folder."""
 
 import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from search._core.config import Goal
@@ -14,6 +15,7 @@ from search._core.trial import Trial
 from search._policy.perf_model import Profile
 from search._policy.ranking import Projection, Ranking, Workload, choose, prediction_for
 from search._report.handover import Handover
+from search._report.timings import Timings
 from search._store.database import SweepDatabase
 from search._store.folder import standing
 from trainers._api.messages import Device
@@ -41,7 +43,13 @@ class View:
     reruns: list[Trial]
     goal: Goal
     projections: dict[str, Projection]
+    """The search's, except where reruns have timed the layout."""
+    timings: Timings
     caveats: list[str]
+    """Those that may change what the reader does next."""
+    minor_caveats: list[str]
+    compare_url: str | None
+    """The address of MLflow's comparison of the trials."""
     warnings: list[str]
     command: str | None
     command_caveats: list[str]
@@ -66,6 +74,23 @@ class View:
         if not (self.finished and (verdict := self.state.get("verdict"))):
             return None
         return _with_metric(verdict) | {"finalists": list(map(_with_metric, verdict["finalists"]))}
+
+    def trial(self, name: str) -> Trial:
+        return next(trial for trial in self.trials if trial.id == name)
+
+    @property
+    def subject(self) -> Trial | None:
+        """The trial that the verdict is about: the deciding finalist, even if it lost, or else the best."""
+        return self.trial(self.verdict["finalist"]) if self.verdict else self.best
+
+    def mean_score(self, trial: Trial) -> float | None:
+        """Returns the goal's metric as the verdict counts it: the mean of the trial's reruns, or else its one run's."""
+        score, verdict = self.goal.score, self.verdict
+        if verdict and trial.id == verdict["baseline"] and verdict["metric_delta"] is not None:
+            return (self.mean_score(self.trial(verdict["finalist"])) or 0) - float(verdict["metric_delta"])
+        if reruns := [each for each in self.timings.sound_reruns if each.rerun_of == trial.id]:
+            return score.sign * fmean(map(score, reruns))
+        return score.reported(trial) if trial.status in ("finished", "profiled") else None
 
     def comparison(self, trial: Trial) -> dict[str, Any] | None:
         """Returns the figures of the trial's reruns against the reference's, or None if it was no finalist."""
@@ -163,13 +188,17 @@ class View:
             return "best"
         return "portable" if trial.role == "search" and trial is self.portable else trial.role
 
+    @property
+    def title_of_best(self) -> str:
+        unsure = self.verdict and self.verdict["status"] == "inconclusive"
+        return "likeliest winner" if unsure else "winner" if self.finished else "best so far"
+
     def label(self, trial: Trial) -> str:
         if trial.rerun_of:
             return f"{trial.id} rerun of {trial.rerun_of}"
         words: list[str] = [] if trial.role == "search" else [trial.role]
         if trial is self.best:
-            unsure = self.verdict and self.verdict["status"] == "inconclusive"
-            words.append("likeliest winner" if unsure else "winner" if self.finished else "best so far")
+            words.append(self.title_of_best)
         if trial is self.portable:
             words.append(f"best for {self.database.capabilities.program}")
         return f"{trial.id} {', '.join(words)}".strip()
@@ -178,24 +207,31 @@ class View:
 def read_view(folder: Path, database: SweepDatabase) -> View:
     path, program = folder / "result.json", database.capabilities.program_key
     status, trials = standing(folder, database)
+    state, timings = database.state, Timings.stored(trials, database.state)
     try:
         result = json.loads(read_text(path))
+        goal, minor = Goal.stored(result["goal"], state["classes"]), state.get("minor_caveats", [])
+        stored = dict(_projection(t) for t in result["trials"] if t[PREDICTIONS["time"]] and not t["rerun_of"])
+        address = str(result["mlflow"].get("compare_url"))
         return View(
             folder=folder,
             database=database,
             status=status,
             trials=[trial for trial in trials if not trial.rerun_of],
             reruns=[trial for trial in trials if trial.rerun_of],
-            goal=Goal.stored(result["goal"], database.state["classes"]),
-            projections=dict(_projection(t) for t in result["trials"] if t[PREDICTIONS["time"]] and not t["rerun_of"]),
-            caveats=list(result["caveats"]),
+            goal=goal,
+            projections=timings.projections(stored, Workload(**state["workload"]), goal),
+            timings=timings,
+            caveats=[caveat for caveat in result["caveats"] if caveat not in minor],
+            minor_caveats=[caveat for caveat in result["caveats"] if caveat in minor],
+            compare_url=address if address.startswith(("http://", "https://")) else None,
             warnings=list(result["warnings"]),
             command=result.get(f"{program}_command"),
             command_caveats=list(result.get(f"{program}_caveats", [])),
             trial_images=int(result["trial_images"]),
             recipe_images=int(result["recipe_images"]),
         )
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         line = error.lineno if isinstance(error, json.JSONDecodeError) else None
         remedy = "Restore it from MLflow or a backup, or run the sweep again to rewrite it"
         raise bad_input(path, line, "is not the result of a sweep", remedy) from error
