@@ -51,7 +51,7 @@ def with_exact_hovers(chart: go.Figure) -> go.Figure:
 
     Left alone, Plotly prefers the smallest marker under the pointer. So small unseen markers take over the hovers.
     """
-    by_axis = defaultdict(list)
+    by_axis: dict[str, list[tuple[Any, float, str]]] = defaultdict(list)
     for trace in _of_trials(chart):
         by_axis[trace.yaxis or "y"] += zip(trace.x, trace.y, trace.hovertext, strict=True)
         trace.update(hoverinfo="skip", hovertext=None)

@@ -89,7 +89,7 @@ def test_a_winner_with_muon_trains_at_its_own_length_and_leaves_a_cfg_for_darkne
     assert (result["images"], result["trial"]["optimizer"], result["predicted_time_s"]) == (
         6400,
         "muon",
-        6400 / 300 + 3,
+        pytest.approx(6400 / 300 + 3, rel=1e-3),
     )
     assert (TRAINING / "best.cfg").read_bytes() == Path("out/best.cfg").read_bytes()
     assert "They are those of t002" in result["caveats"][-1]

@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from statistics import geometric_mean
 
 import pytest
 import yaml
@@ -173,9 +174,9 @@ def test_each_rerun_has_its_own_predicted_time_wherever_that_is_shown(tmp_path):
     folder = judged_sweep(tmp_path, lambda original, seed: {"images_per_s": original.images_per_s / (1 + seed)})
     write_report(folder)
     result, rows = result_of(folder), list(csv.DictReader((folder / "trials.csv").read_text().splitlines()))
-    evaluations = result["trials"][0]["predicted_time_s"] - 12800 / 100
     for each, row in zip(result["trials"], rows, strict=True):
-        expected = pytest.approx(12800 / each["images_per_s"] + evaluations)
+        runs = [rerun for rerun in result["trials"] if rerun["rerun_of"] == each["id"]] or [each]
+        expected = pytest.approx(geometric_mean(12800 / run["images_per_s"] + 6 for run in runs))
         assert (each["predicted_time_s"], float(row["predicted_time_s"])) == (expected, expected)
     assert len({each["predicted_time_s"] for each in result["trials"] if each["rerun_of"] == "t002"}) == 3
 

@@ -100,7 +100,7 @@ def test_only_the_caveats_that_bear_on_the_decision_are_shown(eventful, summary_
     ("goal", "changes", "words"),
     [
         ("", {"images_per_s": 90}, "rule t002 out: it saves no time."),
-        ("", {"status": "diverged"}, "A rerun of t002: diverged (t006, on seed 1)"),
+        ("", {"status": "diverged"}, "A rerun of t002: diverged (t004, on seed 1)"),
         ("goal: {optimize: map}", {"map50": 0.7}, "out: its mAP is no higher."),
     ],
 )
@@ -109,7 +109,7 @@ def test_the_summary_says_what_ruled_the_challenger_out(tmp_path, summary_of, go
     trials = [BASELINE, trial("t001", 0.1, role="linear"), trial("t002", 0.81, 200)]
     trials = with_reruns(plan, trials, lambda original, _: changes if original.id == "t002" else {})
     folder = store_sweep(tmp_path / "out", plan, [(each, []) for each in trials])
-    assert words.replace("t006", trials[4].id) in flat(summary_of(folder))
+    assert words in flat(summary_of(folder))
 
 
 @pytest.mark.parametrize(("goal", "baseline"), [("time", "134.0 s"), ("gpu_hours", "134.0 s"), ("cost", "1.34")])
