@@ -66,6 +66,8 @@ def _background(view: View, brief: Brief, width: int) -> Iterator[str]:
     notes = [f"Trials: {brief.outcomes}. {view.state['cost']}"]
     if handover := Handover.stored(view.database):
         notes += handover.caveats(capabilities)
+    if handover and capabilities.trains_the_winner:
+        notes.append(f"report.html has the command that trains {capabilities.recipe_file} in {capabilities.program}.")
     if best and best.status == "finished" and not capabilities.has_model:
         notes.append(f"The winner's trial left its files in {trial_folder(view.folder, best.id)}")
     winner = [trial.id for trial in view.all_trials if best and best.id in (trial.id, trial.rerun_of)]

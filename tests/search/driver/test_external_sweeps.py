@@ -122,7 +122,7 @@ def test_a_sweep_through_ultralytics_records_what_its_optimizer_did(tmp_path, ca
     winner = [each["id"] for each in trials].index(result["best"])
     assert (out / "best.pt").read_bytes() == (out / "trials" / f"{result['best']}.pt").read_bytes()
     assert yaml.safe_load((out / "best.yaml").read_text())["nbs"] == trials[winner]["global_batch"]
-    assert result["ultralytics_command"] in output
+    assert "the command that trains best.yaml in Ultralytics" in " ".join(output.split())
     assert run_yolo(tmp_path, shlex.split(result["ultralytics_command"])) == trainings[winner]
     assert len(result["ultralytics_command"].split()) == 6
     assert result["mlflow"]["model_uri"]

@@ -26,6 +26,6 @@ def test_the_targets_weights_are_scored_once_and_the_baseline_is_never_trained(d
     assert [(each["role"], each["rerun_of"]) for each in others] == [("search", None), ("confirm", "t001")]
     assert result["verdict"]["metric_delta"] == pytest.approx(others[1]["map50"] - baseline["map50"])
     assert (result["verdict"]["speedup"] is None) == result["profiles"][0]["busy_neighbour"]
-    assert "The reference is one model" in output
+    assert "The reference is one model" in " ".join(output.split())
     run = MlflowClient(result["mlflow"]["tracking_uri"]).get_run(baseline["mlflow_run_id"])
     assert (run.info.status, run.data.tags["status"]) == ("FINISHED", "profiled")
