@@ -71,6 +71,11 @@ def _lost_in_search(view: View, trial: Trial) -> str | None:
     if view.best is None:
         return None
     ours, theirs = (objective(each, view.projections, view.goal) for each in (trial, view.best))
+    score = view.goal.score
+    if view.goal.optimize == "map":
+        ours, theirs = (
+            None if (x := view.mean_score(each)) is None else -score.sign * x for each in (trial, view.best)
+        )
     if view.goal.optimize == "map" and view.goal.limit:
         ours, theirs = (-view.goal.limit if each is None else each for each in (ours, theirs))
         return _worse(view, ours - theirs) if ours > theirs else "not confirmed by reruns"
@@ -78,7 +83,7 @@ def _lost_in_search(view: View, trial: Trial) -> str | None:
         return "not timed"
     if view.goal.optimize != "map" and ours > theirs:
         return f"{_more(ours / theirs)} {view.cost[1]}"
-    gap = view.goal.score(view.best) - view.goal.score(trial)
+    gap = ours - theirs if view.goal.optimize == "map" else score(view.best) - score(trial)
     if ours < theirs or (gap < 0 and view.best is not view.baseline):
         return "not confirmed by reruns"
     return _worse(view, gap) if gap > 0 else "a tie"

@@ -83,9 +83,10 @@ def columns(view: View) -> dict[str, Column]:
 
 
 def trial_tables(view: View) -> tuple[dict[str, Column], dict[str, Column]]:
-    """Splits the columns into the trials' results and their further settings, since one table would be too wide."""
+    """Splits the columns into the trials' results and their other settings and meters, since one table would be too wide."""
     every = columns(view)
     further = {"micro_batch", "lr_factor", *SETTINGS, *(key for t in view.trials for key in ultralytics_terms(t))}
+    further |= {"data_wait_share", "peak_memory_mib", "restarts"}
     further = further.difference(_MAIN_SETTINGS) | {key for key in every if key.startswith("params.")}
     return {k: x for k, x in every.items() if k not in further}, {k: x for k, x in every.items() if k in further}
 

@@ -48,7 +48,8 @@ def _verdict(view: View, brief: Brief, train_command: str, width: int) -> Iterat
         changes = ", ".join(change.replace(" ", _NO_BREAK) for change in brief.changes)
         yield from _wrapped(f"{brief.comparison}: {changes}", width, "  ", 4)
     for title, value, note in brief.figures:
-        yield from _wrapped(f"{title}: {value}{f' ({note})' if note else ''}", width, "  ", 4)
+        parts = "; ".join(part.replace(" ", _NO_BREAK) for part in note.split("; "))
+        yield from _wrapped(f"{title}: {value}{f' ({parts})' if note else ''}", width, "  ", 4)
     yield from _wrapped(" ".join(filter(None, [brief.sureness, *brief.remarks])), width, "  ")
     for caveat in view.caveats:
         yield from _wrapped(caveat, width, "  ! ")
@@ -78,7 +79,8 @@ def _background(view: View, brief: Brief, width: int) -> Iterator[str]:
 def diagnosis_lines(findings: Sequence[Finding], winner: Collection[str]) -> Iterator[str]:
     """Gives the winner's first fault in full, and names the others. `winner` has its id and those of its reruns."""
     faults = [finding for finding in findings if finding.is_fault]
-    if first := next((each for each in faults if each.trials[0] in winner), None):
+    # Spare memory is common, and costs the winner nothing.
+    if first := next((each for each in faults if each.trials[0] in winner and each.kind != "underused_gpu"), None):
         yield f"Diagnosis: {first.title}. {first.evidence} {first.remedy}"
     if others := [f"{each.title} ({some_of(each.trials)})" for each in faults if each is not first]:
         yield f"report.html has remedies for: {'; '.join(others)}."
@@ -91,7 +93,11 @@ def result_table(view: View, trials: Sequence[Trial], width: int) -> list[str]:
     """
     (cost, cost_name), score = view.cost, view.goal.score
     heading = "AP@0.5" if score.class_index is not None else score.label
-    rows = [["trial", view.ranks_title, "batch", "subdiv", "rate", heading, f"predicted {cost_name}"]]
+    upper, _, ranks = view.ranks_title.rpartition(" ")
+    rows = [
+        ["", upper, "global", "", "", "", "predicted"],
+        ["trial", ranks, "batch", "subdiv", "rate", heading, cost_name],
+    ]
     for trial in trials:
         mean, predicted = view.mean_score(trial), view.predicted(trial, cost)
         rows.append(
@@ -103,7 +109,7 @@ def result_table(view: View, trials: Sequence[Trial], width: int) -> list[str]:
                 "-" if predicted is None else COSTS[cost](predicted),
             ]
         )
-    header, *lines = format_table(rows, left=1).splitlines()
+    top, header, *lines = format_table(rows, left=1).splitlines()
     below = []
     for index, trial in enumerate(trials):
         notes = [] if trial is view.subject else changes_of(trial)
@@ -114,7 +120,7 @@ def result_table(view: View, trials: Sequence[Trial], width: int) -> list[str]:
         else:
             notes.insert(0, _fate(view, trial))
         below += _wrapped(f"{trial.id}: {', '.join(notes)}", width, indent=2) if any(notes) else []
-    return [header, *lines, *below]
+    return [top, header, *lines, *below]
 
 
 def _fate(view: View, trial: Trial) -> str:

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from search._core.formatting import duration
+from search._report.html import write_report
 from tests.search.browser import needs_chromium, new_tab, open_report
-from tests.search.emulated import COMPARE_URL
+from tests.search.emulated import COMPARE_URL, muon_sweep
 
 pytestmark = [pytest.mark.slow, needs_chromium]
 
@@ -97,3 +98,11 @@ def test_the_report_opens_with_the_verdict_and_nothing_is_hidden_or_cut(browser,
         page.set_viewport_size({"width": (other := {1280: 1920, 420: 768}[width]), "height": 900})
         check_the_table(page, other)
     assert (tab.errors, tab.refused) == ([], [])
+
+
+def test_the_widest_tables_fit_a_laptop(browser, tmp_path):
+    meters = {"restarts": 1, "data_wait_share": 0.02, "peak_memory_mib": 12_345}
+    write_report(folder := muon_sweep(tmp_path, lambda *_: meters, "goal: {optimize: gpu_hours}"))
+    with new_tab(browser) as tab:
+        page = open_report(tab, folder)
+        assert [overflow(page, f"#{name} .card") for name in ("trials", "settings")] == [0, 0]

@@ -120,6 +120,14 @@ def test_without_reruns_the_table_has_the_goals_cost_and_the_nearest_challenger(
     assert "mAP 0.090 below the limit" in text
 
 
+def test_a_loser_is_held_against_the_winners_reruns_and_not_its_lucky_run(tmp_path, summary_of):
+    plan = plan_of(tmp_path, "goal: {optimize: map}")
+    trials = [BASELINE, trial("t001", 0.82, role="linear"), trial("t002", 0.95)]
+    trials = with_reruns(plan, trials, lambda original, _: {"map50": 0.85} if original.id == "t002" else {})
+    text = flat(summary_of(store_sweep(tmp_path / "out", plan, [(each, []) for each in trials])))
+    assert "0.820 134.0 s mAP 0.030 lower t002 1 64 1 0.001 0.850 134.0 s winner" in text
+
+
 def test_without_a_winner_there_is_no_command(tmp_path, summary_of):
     lines = summary_of(stored(tmp_path, "", [replace(BASELINE, map50=0.01)]))
     assert lines[0].startswith("No winner")
