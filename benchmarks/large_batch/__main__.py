@@ -3,6 +3,7 @@
 python -m benchmarks.large_batch quality CFG DATA OUT plain:64 muon:512 muon:512:2 --seeds 0 1 2 --seconds 500
 python -m benchmarks.large_batch table OUT
 python -m benchmarks.large_batch speed CFG DATA
+python -m benchmarks.large_batch darknet CFG DATA BINARY
 
 A run is METHOD:BATCH or METHOD:BATCH:LR_FACTOR. The method `plain` is the recipe under the linear rule. `sgd`, `adamw`
 and `muon` get the search's head prior and linear warm-up. All runs train with one seed before any gets the next. Each
@@ -15,6 +16,7 @@ import time
 from pathlib import Path
 
 from benchmarks.large_batch.bench import METHODS, Run, bench_of
+from benchmarks.large_batch.darknet import train_in_darknet
 from benchmarks.large_batch.quality import record
 from benchmarks.large_batch.speed import compare
 from benchmarks.large_batch.table import read_rows, tables
@@ -32,8 +34,8 @@ def run_of(text: str) -> Run:
 def parsed() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     modes = parser.add_subparsers(dest="mode", required=True)
-    quality, table, speed = (modes.add_parser(name) for name in ("quality", "table", "speed"))
-    for mode in (quality, speed):
+    quality, table, speed, darknet = (modes.add_parser(name) for name in ("quality", "table", "speed", "darknet"))
+    for mode in (quality, speed, darknet):
         mode.add_argument("cfg", type=Path)
         mode.add_argument("data", type=Path)
         mode.add_argument("--weights", type=Path)
@@ -46,6 +48,8 @@ def parsed() -> argparse.Namespace:
     quality.add_argument("--images", type=int, help="the length of each run; the recipe's by default")
     quality.add_argument("--seconds", type=float, default=math.inf, help="stop training after this long")
     speed.add_argument("--batches", type=int, nargs="+", default=[64, 256])
+    darknet.add_argument("binary", type=Path, help="a GPU build of AlexeyAB/darknet")
+    darknet.add_argument("--batches", type=int, nargs="+", default=[256])
     given = parser.parse_args()
     for batch in (
         [run.global_batch for run in given.runs] if given.mode == "quality" else vars(given).get("batches", ())
@@ -62,6 +66,11 @@ def main() -> None:
             if given.mode == "speed":
                 for batch in given.batches:
                     print(*compare(bench, batch), sep="\n", flush=True)
+                return
+            if given.mode == "darknet":
+                for batch in given.batches:
+                    score = train_in_darknet(bench, given.binary, given.data, batch)
+                    print(f"Batch {batch} in Darknet: no NaN, mAP@0.5 {score:.3f}", flush=True)
                 return
             task = {
                 "cfg": given.cfg.name,
