@@ -64,7 +64,7 @@ def _beaten_reference(view: View, trial: Trial) -> str | None:
 
 
 def _lost_in_search(view: View, trial: Trial) -> str | None:
-    if not view.qualifies(trial):
+    if not view.qualifies(trial) and not (view.goal.optimize == "map" and view.best):
         return f"{_gap(view, view.ranking.shortfall(trial))} {_short(view)}"
     if trial.exceeds_memory_limit:
         return f"over {MEMORY_SHARE:.0%} of the GPU"

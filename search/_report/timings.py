@@ -59,7 +59,7 @@ class Timings:
             images_per_s=self.speed(trial),
             data_wait_share=source.data_wait_share,
             sync_share_by_rank=source.sync_share_by_rank,
-            network_only_images_per_s=source.network_only_images_per_s,
+            network_only_images_per_s=middle.network_only_images_per_s or source.network_only_images_per_s,
         )
 
     def projections(self, searched: Mapping[str, Projection], workload: Workload, goal: Goal) -> dict[str, Projection]:

@@ -37,8 +37,9 @@ def side_by_side(chart: go.Figure) -> go.Figure:
     moved = [list(trace.x) for trace in traces]
     for row in rows:
         step = min(_WIDTH * (high - low), room / max(1, len(row) - 1))
-        # Every other marker goes to the row's far half, so that those of most like height lie furthest apart.
-        for place, each in enumerate(row[::2] + row[1::2]):
+        # The traces that are drawn last, those of the winner and the controls, stay nearest to their true place.
+        ranked = sorted(row, key=lambda each: -marks[each][2])
+        for place, each in enumerate(ranked[1::2][::-1] + ranked[::2]):
             x, _, at, index = marks[each]
             moved[at][index] = x * math.exp(step * (place - (len(row) - 1) / 2))
     for trace, xs in zip(traces, moved, strict=True):

@@ -83,7 +83,7 @@ def columns(view: View) -> dict[str, Column]:
 
 
 def trial_tables(view: View) -> tuple[dict[str, Column], dict[str, Column]]:
-    """Splits the columns into the trials' results and their other settings and meters, since one table would be too wide."""
+    """Splits the columns into the trials' results and the rest, since one table would be too wide."""
     every = columns(view)
     further = {"micro_batch", "lr_factor", *SETTINGS, *(key for t in view.trials for key in ultralytics_terms(t))}
     further |= {"data_wait_share", "peak_memory_mib", "restarts"}
