@@ -119,7 +119,7 @@ def eventful_sweep(work, status, text=""):
 def _pruned(trial):
     half = trial.evaluations[1]
     changes = {"evaluations": trial.evaluations[:2], "images_seen": half["images_seen"], "map50": half["map50"]}
-    return replace(trial, status="pruned", reason=_LAGGED, **changes)
+    return replace(trial, status="pruned", reason=_LAGGED, warmup_updates=100, head_prior=True, **changes)
 
 
 def muon_trials(plan, changes=lambda original, seed: {}):

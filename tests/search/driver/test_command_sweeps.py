@@ -101,7 +101,7 @@ def test_a_script_on_one_rank_is_swept_for_its_lowest_loss_and_handed_over(home,
     printed = capsys.readouterr()
     assert "Run the program_command of its result.json" in printed.err
     page = (out / "report.html").read_text().partition("</script>")[0].partition("</style>")[2]
-    assert "The goal is the lowest loss." in page
+    assert "The goal is a lower loss." in page
     assert "mAP" not in re.sub(r'base64,[^"]*', "", page) + output + printed.out
 
 
