@@ -11,7 +11,7 @@ from search._plan.proposals import proposals
 from search._plan.untrained import reason_to_train_nothing
 from search._policy.duration import CLOSING_S, Pace
 from search._policy.shortlist import broken_counts
-from search._policy.space import Candidate
+from search._policy.space import Candidate, keeps_the_updates
 from search._store.database import SweepDatabase
 from search._store.requests import waiting_additions
 from trainers._api.settings import Settings
@@ -166,10 +166,13 @@ class TrialQueue:
         agenda = plan.agenda(trials, look=plan.counts_trainings and searched >= _TRIALS_BEFORE_SECOND_LOOK)
         done = sum(trial.rerun_of == trials[0].id for trial in self._database.trials) if trials else 0
         agenda = replace(agenda, baseline_seeds=max(0, agenda.baseline_seeds - done), slowdowns=(1, 1))
-        if plan.counts_trainings:
-            agenda = replace(agenda, finalists=1 + bool(searched and plan.sure_gain(()) and not plan.sweep.goal.target))
-        best = plan.confirmation(trials)[0].best
-        finalist = best if best and best.role != "baseline" else None
+        ranking, confirmation = plan.confirmation(trials)
+        best = ranking.best
+        if plan.counts_trainings:  # The sure gain keeps room of its own while the best trial may yet fail.
+            sure = confirmation.sure_gain
+            is_needed = sure not in (None, best) and not confirmation.has_clear_finalist and self._is_cheap(sure, pace)
+            agenda = replace(agenda, finalists=1 + (is_needed and not plan.sweep.goal.target))
+        finalist = best if best and best.role != "baseline" and self._is_cheap(best, pace) else None
 
         def has_room(candidate: Candidate) -> bool:
             images = self._images(candidate.settings)
@@ -199,13 +202,25 @@ class TrialQueue:
 
         # A finalist that may yet fail must not use up what the sure gain needs.
         confirmation = self._plan.confirmation(self._database.trials)[1]
-        if (reserved := confirmation.fallback()) and not fit(due + reserved):
+        reserved = confirmation.fallback()
+        if reserved and self._is_cheap(confirmation.sure_gain, pace) and not fit(due + reserved):
             due = confirmation.sure_round()
         if any(trial.gpus > self._capacity for trial, _ in due) or not fit(due):
             return None
         original, seed = due[0]
         trial = self._trial("confirm", Candidate.of(original))
         return replace(trial, seed=seed, rerun_of=original.id)
+
+    def _is_cheap(self, trial: Trial | None, pace: Pace) -> bool:
+        """False for a sure gain whose first reruns would take over half of the budget, so that none is kept for them.
+
+        A small batch on many GPUs is such a one. Its reruns would crowd out the larger batches that use them well.
+        """
+        plan, trials = self._plan, self._database.trials
+        if not (trial and trial.gpus > plan.baseline.layout.gpus and keeps_the_updates(trial, trials[0])):
+            return True
+        gpu_s = plan.seeds.looks[0] * trial.gpus * pace.trial_s(trial.layout, plan.schedule.images, rerun=True)
+        return not (allowance := plan.allowance(trials)) or 2 * gpu_s <= allowance.gpu_s
 
     def _images(self, settings: Settings) -> int:
         """Returns the images of the recipe's params that take as long as a trial with these settings."""

@@ -16,7 +16,7 @@ from search._plan.rescoring import Rescoring, seeds_of, without_outdated_reruns
 from search._policy.allowance import Allowance
 from search._policy.confirmation import Confirmation
 from search._policy.cost import spent_gpu_s
-from search._policy.duration import USUAL_SEARCH_TRIALS, Agenda, Pace, has_ended
+from search._policy.duration import Agenda, Pace, has_ended, usual_search_trials
 from search._policy.hints import Hint
 from search._policy.param_speed import ParamSpeed, next_to_time
 from search._policy.perf_model import PerfModel
@@ -225,7 +225,11 @@ class Plan:
         if winner and winner.is_portable and winner is not ranking.reference:
             return []
         ranking, confirmation = self.portable_confirmation(trials)
-        return [] if ranking.best is ranking.reference else confirmation.next_round()
+        if ranking.best is ranking.reference:
+            return []
+        # The sure gain was not picked for its score. So as the second choice it need only pass, and saves the reruns.
+        is_enough = not confirmation.verdict() and ranking.best is confirmation.sure_gain
+        return [] if is_enough else confirmation.next_round()
 
     def schedule_for(self, layout: Layout, settings: Settings = _RECIPE) -> Schedule:
         trainer = self.trainer_for(settings.params)
@@ -300,9 +304,12 @@ class Plan:
         budget, shortlist, optimizers = self.sweep.budget, self.shortlist(trials), self.space.optimizers
         baseline, *others = (each.layout for _, each in self.controls)
         count = budget.trials - len(self.controls)
-        count = count if budget.is_thorough or self.inputs.params else min(count, USUAL_SEARCH_TRIALS * len(optimizers))
+        if not (budget.is_thorough or self.inputs.params):
+            count = min(count, usual_search_trials(len(optimizers)))
         seeds, is_trained = self.seeds.looks[: look + 1][-1], self.sweep.goal.target is None
         may_be_slower = self.sweep.goal.optimize == "map" or not self.searches_the_recipe
+        # On one GPU the portable trial is mostly the sure gain, which is not rerun unless the seeds are stated.
+        reruns_portable = self.seeds.is_fixed or any(layout.gpus > baseline.gpus for layout in shortlist)
         return Agenda(
             baseline=baseline,
             controls=[baseline] * is_trained + others,
@@ -310,7 +317,7 @@ class Plan:
             search_trials=count,
             seeds=seeds,
             baseline_seeds=is_trained * self.seeds.baseline_reruns(seeds),
-            finalists=2 if "recipe" in optimizers and len(optimizers) > 1 and count > 1 else 1,
+            finalists=1 + (reruns_portable and "recipe" in optimizers and len(optimizers) > 1 and count > 1),
             slowdowns=self.param_speed.slowdowns(self.inputs.params) if may_be_slower else (1, 1),
         )
 

@@ -43,6 +43,7 @@ def recipe_proposals(plan: Plan, trials: Sequence[Trial], *, thorough: bool) -> 
     searched = [trial for trial in trials if trial.role != "confirm" and not trial.params]
     strategy = SearchStrategy(
         space=plan.space,
+        baseline=plan.baseline.layout,
         shortlist=plan.shortlist(searched),
         cost=plan.cost(searched),
         trials=searched,

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import NormalDist, fmean
+from statistics import fmean
 
 from search._core.trial import Trial
 from search._policy.comparing import compare
+from search._policy.quality import worth
 from search._policy.ranking import TIE, Ranking, Workload, has_learned, objective, without_timing_luck
 from search._policy.seeds import Seeds
 from search._policy.space import keeps_the_updates
@@ -16,10 +17,10 @@ MOST_FINALISTS = 3
 """One search has at most this many finalists, and extending the sweep allows more."""
 # The `Comparison.risk` of the first finalist. Each further finalist is another chance for luck, and gets less.
 _RISK = 0.18
-_SINGLE_RUNS = NormalDist(0, math.sqrt(2) * USUAL_DEVIATION)
+_DEVIATION_OF_DIFFERENCE = math.sqrt(2) * USUAL_DEVIATION
 # A challenger is not rerun if its search trial fell short by more than this.
-_REACH = 3 * _SINGLE_RUNS.stdev
-_CLEAR_PASS = 2 * _SINGLE_RUNS.stdev
+_REACH = 3 * _DEVIATION_OF_DIFFERENCE
+_CLEAR_PASS = 2 * _DEVIATION_OF_DIFFERENCE
 
 
 class Confirmation:
@@ -52,6 +53,12 @@ class Confirmation:
         """True once `MOST_FINALISTS` have failed. The search then continues only to spend a stated budget."""
         return len(self._begun) >= MOST_FINALISTS and len(self.failed()) >= MOST_FINALISTS
 
+    @property
+    def has_clear_finalist(self) -> bool:
+        """True if a cheaper finalist than the sure gain passed by more than luck explains, and has not failed since."""
+        limit, failed = self._cost(self.sure_gain) if self.sure_gain else math.inf, self.failed()
+        return any(self._cost(trial) < limit and trial not in failed for trial in self._clear_finalists())
+
     def failed(self) -> list[Trial]:
         """Returns the finalists that have had all their reruns and did not hold up."""
         judged = self._comparisons.values()
@@ -72,21 +79,24 @@ class Confirmation:
             # A finalist that has begun is completed first, even if the reference's reruns have meanwhile let a cheaper
             # trial qualify.
             return due
-        to_beat = math.inf
+        to_beat, newer_than = math.inf, -1
         for finalist in self._finalists():
-            if TIE * self._cost(finalist) >= to_beat:
+            if TIE * self._cost(finalist) >= to_beat or finalist.number <= newer_than:
                 continue
             if due := self._due(finalist):
                 return due
             if self._is_likely(finalist):
-                if finalist is not self.sure_gain:
+                if self._goal.optimize == "map":
                     break
-                to_beat = self._cost(finalist)  # With that secured, a cheaper finalist still gets its turn.
+                # A cheaper finalist still gets its turn after the sure gain, or if it came from extending the sweep.
+                to_beat = self._cost(finalist)
+                if finalist is not self.sure_gain:
+                    newer_than = self._first_reruns[finalist.id]
         return []
 
     def fallback(self) -> list[tuple[Trial, int]]:
-        """Returns the reruns that the sure gain needs until its second look, unless a finalist is likely already."""
-        if not self.sure_gain or any(each.is_likely for each in self._comparisons.values()):
+        """Returns the reruns that the sure gain needs until its second look, unless a finalist can stand in."""
+        if not self.sure_gain or self.has_clear_finalist or any(each.is_likely for each in self._comparisons.values()):
             return []
         rounds = self._rounds(self.sure_gain)[: self._seeds.looks[1]] if self._due(self.sure_gain) else []
         return [(side, seed) for pairs in rounds for side, seed in pairs if (side.id, seed) not in self._done]
@@ -100,7 +110,7 @@ class Confirmation:
         That run must have passed by more than luck explains. The sure gain was not picked for its score, and need only
         pass.
         """
-        clear = [trial for trial in self._finalists() if self._shortfall(trial) < -_CLEAR_PASS]
+        clear = self._clear_finalists()
         if (sure := self.sure_gain) and (self._passes(sure) or self._is_same_training(sure)):
             clear.append(sure)
         standing = [self._reference] if self._reference and not self._ranking.is_late(self._reference) else []
@@ -109,6 +119,9 @@ class Confirmation:
     def verdict(self) -> Verdict | None:
         """Returns the verdict so far, or None if no finalist's rerun has a result yet."""
         return Verdict(tuple(self._comparisons.values())) if self._comparisons else None
+
+    def _clear_finalists(self) -> list[Trial]:
+        return [trial for trial in self._finalists() if self._shortfall(trial) < -_CLEAR_PASS]
 
     def _finalists(self) -> list[Trial]:
         """Returns the trials that beat the reference in the search and its best challenger, by expected gain."""
@@ -145,9 +158,8 @@ class Confirmation:
         assert self._reference
         if self._goal.optimize == "map":
             return self._score(trial)
-        chance = 1 if self._is_likely(trial) or trial is self.sure_gain else _SINGLE_RUNS.cdf(-self._shortfall(trial))
-        gain = math.log(self._cost(self._reference) / self._cost(trial))
-        return chance * gain if gain > 0 else gain
+        margin = math.inf if self._is_likely(trial) or trial is self.sure_gain else -self._shortfall(trial)
+        return worth(self._cost(self._reference) / self._cost(trial), margin)
 
     def _is_within_reach(self, trial: Trial) -> bool:
         assert self._reference

@@ -13,8 +13,6 @@ from trainers._api.messages import Layout
 
 EVALUATIONS = 4
 """A trial is evaluated at most this often, unless its trainer has an evaluation period of its own."""
-USUAL_SEARCH_TRIALS = 6
-"""A search without a stated `budget.trials` usually takes this many trials per optimizer, beside the controls."""
 CLOSING_S = 20
 """This many seconds of `budget.time` are reserved for writing the report and logging the model to MLflow."""
 _FEWEST_SEARCH_TRIALS = 2
@@ -161,6 +159,11 @@ class Agenda:
             if whole > fixed and (images := int(most * (seconds - fixed) / (whole - fixed))) >= fewest:
                 return images if count == self.search_trials else fewest
         return fewest
+
+
+def usual_search_trials(optimizers: int) -> int:
+    """Returns the trials that a search usually takes beside the controls, unless `budget.trials` is stated."""
+    return 4 + 2 * optimizers
 
 
 def has_ended(trial: Trial) -> bool:

@@ -1,17 +1,24 @@
 """Chooses the training lengths to try for one optimizer, once its search at the usual length is done."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 
 from search._core.config import Length
 from search._core.trial import Trial
+from search._policy.quality import Point, QualityModel, worth
+from search._policy.ranking import Ranking
 from search._policy.shortlist import Cost
 from search._policy.space import is_harder
 from trainers._api.messages import Layout
 
-# Another length is tried only if it would divide the best cost so far by at least this.
-_WORTHWHILE = 1.1
+FAR_BELOW = 0.75
+"""A trial that reaches less than this share of the needed score is far off."""
+# A trial must be expected to lower the winner's cost by about this share.
+_LEAST_IMPROVEMENT = 0.05
+_LEAST_STEP = 1.1
 
 
 def length_factors(searched: Length) -> tuple[float, ...]:
@@ -19,33 +26,79 @@ def length_factors(searched: Length) -> tuple[float, ...]:
     low, high = searched.low, searched.high
     powers = range(math.floor(2 * math.log2(low)), math.ceil(2 * math.log2(high)) + 1)
     steps = (float(f"{2 ** (power / 2):.2g}") for power in powers)
-    inside = (step for step in steps if _WORTHWHILE * low < step < high / _WORTHWHILE or low <= step == 1 <= high)
+    inside = (step for step in steps if _LEAST_STEP * low < step < high / _LEAST_STEP or low <= step == 1 <= high)
     return tuple(sorted({low, high, *inside}, reverse=True))
 
 
-def lengths_to_try(
-    lengths: Sequence[float],
-    shortlist: Sequence[Layout],
-    cost: Cost,
-    to_beat: float,
-    passed: Sequence[Trial],
-    too_short: Sequence[Trial],
-) -> Iterator[tuple[Layout, float]]:
-    """Yields layouts with the length that each should try next, so as to cost less than `to_beat`.
+@dataclass(frozen=True, kw_only=True)
+class LengthSearch:
+    lengths: Sequence[float]
+    layouts: Sequence[Layout]
+    trials: Sequence[Trial]
+    """The optimizer's trials so far."""
+    passed: Sequence[Trial]
+    """The trials that a new one must beat. They met the mAP condition, and may have another optimizer."""
+    ranking: Ranking
+    cost: Cost
+    baseline: Layout
 
-    `passed` are the trials that met the mAP condition. `too_short` are those that rule out their own and all shorter
-    lengths, on their layout and on those with a larger batch.
+    def to_try(self) -> list[tuple[Layout, float]]:
+        """Returns the layouts and lengths that are expected to improve on the best trial, the most promising first.
 
-    A layout that has passed bisects the lengths that are left. Any other tries the longest of them, since a failure
-    there settles it. A smaller batch may need fewer images, so the layout after the best one is tried too.
-    """
-    longest_failure: dict[Layout, float] = defaultdict(float)
-    for trial in too_short:
-        longest_failure[trial.layout] = max(longest_failure[trial.layout], trial.length_factor)
-    best = min(passed, key=lambda trial: cost(trial.layout) * trial.length_factor, default=None)
-    for layout in shortlist[: shortlist.index(best.layout) + 2] if best else shortlist:
-        failures = (length for other, length in longest_failure.items() if other == layout or is_harder(layout, other))
-        floor = max(failures, default=0)
-        if left := [length for length in lengths if length > floor and _WORTHWHILE * length * cost(layout) < to_beat]:
-            has_passed = any(trial.layout == layout for trial in passed)
-            yield layout, left[(len(left) - 1) // 2 if has_passed else 0]
+        Where the shortest length passed only narrowly, that may be a longer one, which costs fewer reruns to confirm.
+        """
+        if not (scores := self._scores()):
+            return []
+        model, scaled = QualityModel(scores), self.ranking.scaled
+        best = max([0, *map(self._worth, self.passed)])
+        expected = {
+            (layout, length): model.improvement(
+                self._point(layout, length), self._gain(layout, length), scaled(self.ranking.needed(length)), best
+            )
+            for layout, length in product(self.layouts, self.lengths)
+            if self._is_open(layout, length)
+        }
+        hopeful = (each for each, improvement in expected.items() if improvement >= _LEAST_IMPROVEMENT)
+        return sorted(hopeful, key=expected.__getitem__, reverse=True)
+
+    def _scores(self) -> dict[Point, float]:
+        """Returns the best score of each batch and length, unless it is too low for the model's form to hold."""
+        ranking, scores = self.ranking, dict[Point, float]()
+        for trial in self.trials:
+            if trial.status in ("finished", "profiled"):
+                point = self._point(trial.layout, trial.length_factor)
+                score = ranking.level if trial is ranking.reference else ranking.goal.score(trial)
+                scores[point] = max(scores.get(point, 0), ranking.scaled(score))
+        near = {point: score for point, score in scores.items() if score >= FAR_BELOW * ranking.scaled(ranking.level)}
+        return near or scores
+
+    def _is_open(self, layout: Layout, length: float) -> bool:
+        """False if it was tried, or if a trial failed that was at least as long and had at most this batch."""
+        for trial in self.trials:
+            if (trial.layout, trial.length_factor) == (layout, length):
+                return False
+            is_easier = trial.length_factor >= length and (trial.layout == layout or is_harder(layout, trial.layout))
+            if is_easier and trial.role == "search" and not self._has_passed(trial):
+                return False
+        return True
+
+    def _has_passed(self, trial: Trial) -> bool:
+        """True if this trial did, or another with its layout and length."""
+        return any(x.speed_key == trial.speed_key and x.length_factor == trial.length_factor for x in self.passed)
+
+    def _point(self, layout: Layout, length: float) -> Point:
+        return layout.global_batch / self.baseline.global_batch, length
+
+    def _gain(self, layout: Layout, length: float) -> float:
+        return self._to_undercut / (self.cost(layout) * length)
+
+    @cached_property
+    def _to_undercut(self) -> float:
+        """The baseline's cost. If it failed or takes too long, any trial that passes is a gain."""
+        reference = self.ranking.reference
+        if reference and reference.role == "baseline" and not self.ranking.is_late(reference):
+            return self.cost(self.baseline)
+        return 2 * max(map(self.cost, [self.baseline, *self.layouts])) * self.lengths[0]
+
+    def _worth(self, trial: Trial) -> float:
+        return worth(self._gain(trial.layout, trial.length_factor), -self.ranking.shortfall(trial) / self.ranking.unit)

@@ -19,6 +19,8 @@ from trainers._api.settings import Optimizer, Settings
 
 # After a divergence, that batch size is tried only up to this fraction of the learning rate that diverged.
 _BACK_OFF = 0.7
+# With a start that survives, a large batch lacks updates rather than stability, so its second try is a higher rate.
+_ABOVE_THE_RULE = 1.5
 _LEAST_GAP = 0.01
 _ASKS = 8
 # The sampler is given the `_LATEST` most recent trials, and the `_BEST` best of the older ones.
@@ -92,7 +94,7 @@ def _starts(space: Space, layout: Layout, settings: Settings, trials: Sequence[T
     """Returns the first `lr_factor`s to try. `trials` are those with this batch size.
 
     The recipe's optimizer tries the square-root, linear and unscaled rules, and with a linear warm-up the linear rule
-    first. Another optimizer tries its own rule, and then half and twice that.
+    and a higher rate first. Another optimizer tries its own rule, and then half and twice that.
 
     With gradient clipping, the step does not grow with the batch, so the learning rate itself must. Those larger rates
     come first, unless a trial has shown that clipping has little effect.
@@ -102,6 +104,8 @@ def _starts(space: Space, layout: Layout, settings: Settings, trials: Sequence[T
     times = layout.global_batch / space.recipe_batch
     powers = (0.5, 1, 0) if settings.warmup_updates is None else (space.exponent, space.exponent / 2, 0)
     usual = [times ** (power - space.exponent) for power in powers]
+    if settings.warmup_updates is not None:
+        usual.insert(1, _ABOVE_THE_RULE)
     if not space.clipped or any((trial.clip_factor or 0) >= LITTLE_CLIPPING for trial in trials):
         return usual
     return [times**0.5, times, 1, *usual]

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from search._core.config import Goal
 from search._core.trial import Trial
-from search._policy.lengths import lengths_to_try
+from search._policy.lengths import FAR_BELOW, LengthSearch
 from search._policy.ranking import TIE, Ranking
 from search._policy.sampler import propose
 from search._policy.shortlist import Cost
@@ -28,8 +28,8 @@ _EARLY_LAYOUTS = 2
 # A layout whose best mAP stays below `_HOPELESS` times the needed one is given up after two tries. It gets only one if
 # its batch exceeds `_NOISE_SCALES` times the baseline's gradient noise scale, where more images per update add little.
 _HOPELESS, _NOISE_SCALES = 0.9, 4
-# It also gets only one if it stays below this share with a linear warm-up, whose first rate is seldom far off.
-_FAR_BELOW = 0.75
+# Behind another optimizer, the recipe's tries only the layouts that would divide its own best cost by this.
+_SECOND_CHOICE_GAIN = 1.5
 _CLEAR_GAP = 0.02
 _ENDED = ("finished", "pruned", "diverged")
 
@@ -37,6 +37,7 @@ _ENDED = ("finished", "pruned", "diverged")
 @dataclass(frozen=True, kw_only=True)
 class SearchStrategy:
     space: Space
+    baseline: Layout
     shortlist: Sequence[Layout]
     cost: Cost
     trials: Sequence[Trial]
@@ -52,7 +53,7 @@ class SearchStrategy:
 
         With `thorough`, it keeps proposing after the search would otherwise be done.
         """
-        tracks = [_Track(self, optimizer) for optimizer in self.space.optimizers]
+        tracks = [_Track(self, optimizer, thorough) for optimizer in self.space.optimizers]
         if self.space.usual_length(self.goal) < 1:  # The recipe's own optimizer seldom does as well on fewer images.
             tracks.reverse()
         tracks.sort(key=lambda track: (track.is_behind, track.tries))
@@ -63,6 +64,9 @@ class SearchStrategy:
                 yield candidate
         for track in tracks if is_idle else ():
             yield from track.spare()
+
+    def least_cost(self, trials: Sequence[Trial]) -> float:
+        return min((self.cost(trial.layout) * trial.length_factor for trial in trials), default=math.inf)
 
     @cached_property
     def passed(self) -> list[Trial]:
@@ -81,7 +85,7 @@ class SearchStrategy:
 class _Track:
     """The search with one optimizer."""
 
-    def __init__(self, search: SearchStrategy, optimizer: Optimizer) -> None:
+    def __init__(self, search: SearchStrategy, optimizer: Optimizer, thorough: bool) -> None:
         self._search, self._optimizer, self._goal, space = search, optimizer, search.goal, search.space
         self._length = space.usual_length(self._goal)
         ranking = search.ranking
@@ -95,8 +99,10 @@ class _Track:
             if trial.length_factor == self._length:
                 self._of[trial.layout].append(trial)
         # The recipe's optimizer competes only with itself, because its best trial is what Darknet's users get.
-        rivals = (trial for trial in search.passed if optimizer != "recipe" or trial.optimizer == optimizer)
-        self._to_beat = min((search.cost(trial.layout) * trial.length_factor for trial in rivals), default=math.inf)
+        self._rivals = [trial for trial in search.passed if optimizer != "recipe" or trial.optimizer == optimizer]
+        self._to_beat = search.least_cost(self._rivals)
+        # Behind another optimizer it cannot win, so it gets only the trials that would gain those users much.
+        self._is_second_choice = not thorough and TIE * search.least_cost(search.passed) < self._to_beat
         self._passed = [trial for trial in search.passed if trial.optimizer == optimizer]
         dismissed = {t.layout for t in search.dismissed if (t.optimizer, t.length_factor) == (optimizer, self._length)}
         self._has_baseline = bool(baseline and baseline in self._of[baseline.layout])
@@ -146,21 +152,18 @@ class _Track:
         search = self._search
         if len(search.space.lengths) == 1 or any(t.status == "running" and t.role == "search" for t in self._own):
             return
-        passed = {(trial.layout, trial.length_factor) for trial in self._passed}
-        # After a narrow pass, a still shorter training would most likely fail.
-        clear = search.ranking.scaled(search.ranking.needed()) + self._tolerance / 2
-        safe = {(trial.layout, trial.length_factor) for trial in self._passed if self._score(trial) >= clear}
-        too_short = [
-            trial
-            for trial in self._own
-            if trial.role == "search" and (point := (trial.layout, trial.length_factor)) not in safe
-            if trial.length_factor != self._length or point not in passed
-        ]
-        cost, lengths = search.cost, search.space.lengths
-        for layout, length in lengths_to_try(lengths, self._shortlist, cost, self._to_beat, self._passed, too_short):
-            if candidate := self._propose(layout, length, closely=False):
-                yield candidate
-                return
+        if self._is_second_choice:
+            return
+        lengths = LengthSearch(
+            lengths=search.space.lengths,
+            layouts=self._shortlist,
+            trials=self._own,
+            passed=self._rivals,
+            ranking=search.ranking,
+            cost=search.cost,
+            baseline=search.baseline,
+        )
+        yield from filter(None, (self._propose(layout, length, closely=False) for layout, length in lengths.to_try()))
 
     def _propose(self, layout: Layout, length: float, *, closely: bool) -> Candidate | None:
         search, optimizer = self._search, self._optimizer
@@ -197,6 +200,8 @@ class _Track:
         ahead = shortlist[: shortlist.index(leader)] if leader else shortlist
         lost = [layout for layout in ahead if self._best(layout) is not None and not self._next(layout)]
         hopeful = [x for x in ahead if not any(is_harder(x, other) for other in lost)]
+        if self._is_second_choice:
+            return [x for x in hopeful if _SECOND_CHOICE_GAIN * self._search.cost(x) * self._length < self._to_beat]
         # A narrow pass may be luck, so look for a better learning rate that will hold up in the reruns.
         unsure = leader and self._needed + self._tolerance / 2 > (self._best(leader) or 0)
         return [*([leader] if leader and unsure else []), *hopeful]
@@ -234,8 +239,8 @@ class _Track:
         scale = self._baseline and self._baseline.noise_scale
         is_recipes = self._optimizer == "recipe"
         patience = 1 if is_recipes and scale and layout.global_batch > _NOISE_SCALES * scale else 2
-        if ended and ended[0].warmup_updates and best is not None and best < _FAR_BELOW * self._needed:
-            return None
+        if ended and ended[0].warmup_updates and best is not None and best < FAR_BELOW * self._needed:
+            return None  # With a linear warm-up, the first rate is seldom that wrong.
         hopeless = len(ended) >= patience and best is not None and best < _HOPELESS * self._needed
         if hopeless or len(tries) >= (_MOST_TRIES if is_recipes else _MOST_NORMALISED_TRIES):
             return None

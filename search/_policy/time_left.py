@@ -6,7 +6,7 @@ from statistics import fmean
 
 from search._core.config import Budget, Goal
 from search._core.trial import Trial
-from search._policy.duration import USUAL_SEARCH_TRIALS, Pace, has_ended
+from search._policy.duration import Pace, has_ended, usual_search_trials
 from search._policy.ranking import Ranking, choose
 from search._policy.seeds import Seeds
 
@@ -30,7 +30,7 @@ def time_left(
     searched = [trial for trial in trials if trial.role != "confirm"]
     reruns = [trial for trial in trials if trial.role == "confirm"]
     expected = (
-        budget.trials if budget.is_thorough or has_params else min(budget.trials, USUAL_SEARCH_TRIALS * optimizers + 2)
+        budget.trials if budget.is_thorough or has_params else min(budget.trials, usual_search_trials(optimizers) + 2)
     )
     unstarted = 0 if reruns else max(0, expected - len(searched))
     reruns_due = reruns_due if len(searched) > 1 else 0

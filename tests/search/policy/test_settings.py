@@ -54,7 +54,7 @@ def point(each):
 def test_by_default_muon_wins_on_all_gpus_and_the_best_sgd_trial_is_confirmed_for_darknet(tmp_path):
     summary = sweep(tmp_path)
     assert {layout.global_batch for layout in summary.plan.space.layouts} == {64, 128, 256, 512, 1024}
-    assert point(summary.ranking.best) == (8, 512, "muon", 0.71), "batch 256 at half the length has less margin"
+    assert point(summary.ranking.best) == (8, 256, "muon", 0.71), "batch 512 at that length has little margin"
     assert point(summary.portable) == (8, 256, "recipe", 1)
     assert (summary.verdict.deciding.outcome, summary.portable_verdict.deciding.outcome) == ("confirmed", "confirmed")
     assert len([each for each in summary.trials if each.role == "confirm"]) == 9, "the baseline's reruns serve both"

@@ -1,0 +1,77 @@
+"""What a default sweep spends, on a formula that was fitted to the speeds and scores of HIT-UAV."""
+
+import math
+import random
+from statistics import fmean, median
+
+import numpy as np
+import pytest
+
+from search._policy.quality import QualityModel
+from tests.search.builders import plan_of
+from tests.search.simulated import profiled_plan, swept
+from tests.support import demo_text
+
+CFG = demo_text(batch=64, subdivisions=4, max_batches=2400, burn_in=400, steps="1920,2160")
+BASELINE_S, BASELINE_MAP50 = 40, 0.618
+
+
+def speed(layout):
+    update_s = layout.subdivisions * (0.00235 + 0.000113 * layout.micro_batch) + 0.002 * (layout.gpus > 1)
+    return layout.global_batch / update_s
+
+
+def true_map50(trial):
+    doublings, length = math.log2(trial.global_batch / 64), math.log2(trial.length_factor)
+    rate = math.log2(trial.lr_factor)
+    if trial.optimizer == "muon":
+        by_updates = np.interp(doublings - length, [1, 2, 3, 4, 5], [0, 0.005, 0.025, 0.062, 0.154])
+        return 0.682 - np.interp(length, [-2, -1, 0], [0.1, 0.04, 0]) - by_updates - 0.008 * rate**2
+    if doublings >= 2 and not trial.head_prior:
+        return None
+    by_batch = np.interp(doublings, [1, 2, 3, 4], [0, 0.013, 0.068, 0.218])
+    return BASELINE_MAP50 - by_batch + 0.078 * length - 0.015 * rate * (rate - 1)
+
+
+def sweeps(tmp_path, text="", gpus=1, count=20, map50=true_map50):
+    plan, rng = profiled_plan(plan_of(tmp_path, text, cfg=CFG, gpus=gpus), speed), random.Random(0)
+    return [swept(plan, speed, lambda t: (x := map50(t)) and rng.gauss(x, 0.007)) for _ in range(count)]
+
+
+def trainings(summary):
+    return sum(each.gpus * each.train_s for each in summary.trials if each.status == "finished") / BASELINE_S
+
+
+def speedup(summary):
+    return BASELINE_S / summary.ranking.projections[summary.ranking.best.id].time
+
+
+@pytest.mark.parametrize(("text", "most"), [("", 9), ("goal: {target: 0.608}", 3.5)])
+def test_a_default_sweep_ends_long_before_its_budget_with_a_confirmed_winner(tmp_path, text, most):
+    summaries = sweeps(tmp_path, text)
+    assert fmean(map(trainings, summaries)) <= most, "the budget is 15 trainings"
+    assert fmean(each.verdict.deciding.outcome == "confirmed" and speedup(each) >= 3 for each in summaries) >= 0.8
+    assert min(true_map50(each.ranking.best) for each in summaries) >= BASELINE_MAP50 - 0.01
+
+
+def test_behind_muon_the_sure_gain_is_handed_to_darknet_without_reruns(tmp_path):
+    [summary] = sweeps(tmp_path, count=1, map50=lambda t: true_map50(t) and true_map50(t) + 0.02 * (t.id == "t002"))
+    searched = [each for each in summary.trials if each.role != "confirm" and each.is_portable]
+    assert [each.role for each in searched] == ["baseline", "linear", "search"]
+    assert (summary.portable, summary.portable_verdict, summary.has_reruns_due) == (searched[2], None, False)
+
+
+def test_on_eight_gpus_the_sure_gains_reruns_do_not_crowd_out_the_large_batches(tmp_path):
+    assert median(map(speedup, sweeps(tmp_path, gpus=8))) > 8
+
+
+def test_a_recipe_that_has_long_converged_is_still_cut_to_the_shortest_length(tmp_path):
+    summaries = sweeps(tmp_path, "search: {global_batch: 64, subdivisions: 1}", map50=lambda trial: 0.8)
+    assert median(each.ranking.best.length_factor for each in summaries) <= 0.35
+
+
+def test_a_steep_curve_rules_out_a_shorter_training_that_a_flat_one_invites():
+    def improvement(at_full_length):
+        return QualityModel({(1, 1): at_full_length, (1, 0.5): 0.63}).improvement((1, 0.25), 4, 0.61, math.log(2))
+
+    assert improvement(0.68) < 0.03 < 0.1 < improvement(0.63)
