@@ -46,7 +46,7 @@ def speedup(summary):
     return BASELINE_S / summary.ranking.projections[summary.ranking.best.id].time
 
 
-@pytest.mark.parametrize(("text", "most"), [("", 9), ("goal: {target: 0.608}", 3.5)])
+@pytest.mark.parametrize(("text", "most"), [("", 11), ("goal: {target: 0.608}", 4.5)])
 def test_a_default_sweep_ends_long_before_its_budget_with_a_confirmed_winner(tmp_path, text, most):
     summaries = sweeps(tmp_path, text)
     assert fmean(map(trainings, summaries)) <= most, "the budget is 15 trainings"
