@@ -50,6 +50,7 @@ def parsed() -> argparse.Namespace:
     speed.add_argument("--batches", type=int, nargs="+", default=[64, 256])
     darknet.add_argument("binary", type=Path, help="a GPU build of AlexeyAB/darknet")
     darknet.add_argument("--batches", type=int, nargs="+", default=[256])
+    darknet.add_argument("--lr-factor", type=float, default=1)
     given = parser.parse_args()
     for batch in (
         [run.global_batch for run in given.runs] if given.mode == "quality" else vars(given).get("batches", ())
@@ -69,7 +70,7 @@ def main() -> None:
                 return
             if given.mode == "darknet":
                 for batch in given.batches:
-                    score = train_in_darknet(bench, given.binary, given.data, batch)
+                    score = train_in_darknet(bench, given.binary, given.data, Run("sgd", batch, given.lr_factor))
                     print(f"Batch {batch} in Darknet: no NaN, mAP@0.5 {score:.3f}", flush=True)
                 return
             task = {

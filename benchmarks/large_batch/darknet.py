@@ -13,10 +13,10 @@ from trainers._evaluation.standalone import evaluate
 from trainers._evaluation.trained import TrainedCfg
 
 
-def train_in_darknet(bench: Bench, binary: Path, data: Path, global_batch: int) -> float:
+def train_in_darknet(bench: Bench, binary: Path, data: Path, run: Run) -> float:
     """Returns the mAP@0.5 of Darknet's final weights, by our evaluator. It raises if a loss or a weight is NaN."""
     trainer = bench.trainer
-    spec = bench.spec(Run("sgd", global_batch), trainer.schedule.images)
+    spec = bench.spec(run, trainer.schedule.images)
     winner = WinnerConfig(
         layout=spec.layout,
         learning_rate=spec.learning_rate,
@@ -32,8 +32,6 @@ def train_in_darknet(bench: Bench, binary: Path, data: Path, global_batch: int) 
         cfg, weights = Path(scratch, trainer.capabilities.recipe_file), Path(scratch, START_WEIGHTS)
         cfg.write_text(trainer.recipe_of(winner))
         weights.write_bytes(start)
-        final, architecture = (
-            darknet.train(binary, cfg, data, weights, Path(scratch), 0),
-            read_architecture(read_cfg(cfg)),
-        )
+        final = darknet.train(binary, cfg, data, weights, Path(scratch), 0)
+        architecture = read_architecture(read_cfg(cfg))
         return evaluate(TrainedCfg(architecture, read_weights(final, architecture)), trainer.dataset.val, 2).map50
