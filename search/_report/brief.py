@@ -224,7 +224,7 @@ def goal_of(view: View) -> str:
 
 def _next_step(view: View, best: Trial) -> str:
     if best.role == "baseline":
-        return "Keep your recipe. To train it in full"
+        return "Train your own recipe in full"
     recipe = f"the recipe's {view.recipe_images:,}"
     length = f"on {recipe} images"
     if best.length_factor != 1:

@@ -70,7 +70,8 @@ def _background(view: View, brief: Brief, width: int) -> Iterator[str]:
     if handover and capabilities.trains_the_winner:
         notes.append(f"report.html has the command that trains {capabilities.recipe_file} in {capabilities.program}.")
     if best and best.status == "finished" and not capabilities.has_model:
-        notes.append(f"The winner's trial left its files in {trial_folder(view.folder, best.id)}")
+        folder = str(trial_folder(view.folder, best.id)).replace(" ", _NO_BREAK)
+        notes.append(f"The winner's trial left its files in {folder}")
     winner = [trial.id for trial in view.all_trials if best and best.id in (trial.id, trial.rerun_of)]
     for note in (*notes, *diagnosis_lines(diagnose(view.database), winner)):
         yield from _wrapped(note, width, indent=2)

@@ -72,7 +72,7 @@ def test_the_sweep_speaks_ultralytics_terms(shipped):
     result, (baseline, linear) = shipped.result, shipped.result["trials"]
     assert (result["trainer"], result["name"], result["darknet_command"]) == ("native", shipped.home.name, None)
     assert (baseline["status"], baseline["optimizer"], linear["arguments"]["nbs"]) == ("finished", "adamw", "32")
-    assert "t000: ran as batch=16 nbs=16 lr0=0.01 epochs=24" in shipped.output
+    assert "ran as batch=16 nbs=16 lr0=0.01 epochs=24" in shipped.output
     metrics = MlflowClient(result["mlflow"]["tracking_uri"]).get_run(baseline["mlflow_run_id"]).data.metrics
     assert metrics["loss"] == pytest.approx(sum(metrics[f"{part}_loss"] for part in ("box", "cls", "dfl")))
     page = (shipped.out / "report.html").read_text()

@@ -50,7 +50,7 @@ def test_the_last_screen_explains_the_result(eventful, summary_of, columns, heig
     headline, sureness, step = {
         "confirmed": (f"Confirmed: {name} wins.", f"confirm that {name} meets the goal", f"Train {name} on"),
         "inconclusive": (f"Inconclusive: {name} is", "may be lower by more than the allowed 0.01", f"Train {name} on"),
-        "refuted": ("The baseline wins over", f"rule {name} out: its mAP is lower by more than", "Keep your recipe"),
+        "refuted": ("The baseline wins over", f"rule {name} out: its mAP is lower by more than", "your own recipe"),
     }[verdict["status"]]
     figures = f"Speed-up: {verdict['speedup']:.2f}× (95% interval", f"difference: {verdict['metric_delta']:+.3f} (95%"
     parts = [headline, f"{name} against the baseline: GPUs 1 → 4", *figures, sureness, step, TRAIN]
