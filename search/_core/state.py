@@ -21,6 +21,7 @@ class MlflowIds(TypedDict):
     experiment_id: str
     run_id: NotRequired[str]
     model_uri: NotRequired[str]
+    compare_url: NotRequired[str]
 
 
 class Home(TypedDict):

@@ -11,6 +11,7 @@ from search._core.setting_names import param_value
 from search._core.state import SweepState
 from search._core.trial import Trial
 from search._mlflow.location import tracking_id
+from search._mlflow.view import ORDER_TAG, order_of
 from search._plan.compatibility import FIXED_KEYS
 from trainers._api.settings import SETTINGS
 
@@ -70,6 +71,7 @@ def trial_tags(state: SweepState, trial: Trial) -> dict[str, str]:
     tags |= {"trial_id": trial.id, "role": trial.role, "status": trial.status}
     tags |= {"rerun_of": trial.rerun_of} if trial.rerun_of else {}
     tags |= {"outcome": "winner" if won else trial.status, "restarts": str(trial.restarts)}
+    tags[ORDER_TAG] = order_of(state, trial)
     return tags | ({"best": "true"} if won else {}) | ({"reason": trial.reason[-_LONGEST_TAG:]} if trial.reason else {})
 
 

@@ -8,6 +8,7 @@ from mlflow.entities import Metric, Param
 from search._core.errors import SweepError
 from search._mlflow.experiment import open_experiment
 from search._mlflow.location import Store
+from search._store.metrics import metric_of
 from trainers._darknet.log_import.curves import PastRun
 
 _PARAMS = ("device", "gpus", "global_batch", "subdivisions", "micro_batch", "learning_rate")
@@ -23,7 +24,7 @@ def store_past_run(store: Store, experiment: str, name: str, run: PastRun) -> tu
     metrics = []
     for moment in run.moments:
         now = min(end, max(now, start + round(moment.values.get("train_s", 0) * 1000)))
-        metrics += [Metric(key, value, now, moment.images_seen) for key, value in moment.values.items()]
+        metrics += [Metric(metric_of(key), value, now, moment.images_seen) for key, value in moment.values.items()]
     params = [Param(key, str(value)) for key in _PARAMS if (value := getattr(run, key)) is not None]
     tags = {"role": "imported", "trainer": "darknet", "fork": run.fork, "status": run.status or "unknown"}
     run_id = None

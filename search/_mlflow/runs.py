@@ -53,6 +53,9 @@ class TrackedRun:
     def has_ended(self, status: str, unix_time: float) -> bool:
         return self._status_and_end == (status, milliseconds(unix_time))
 
+    def has_metric(self, key: str) -> bool:
+        return key in self._latest
+
     def send(self, params: Mapping[str, str], tags: Mapping[str, str], points: list[Point] | None = None) -> None:
         """Sends the params, tags and points that the run lacks. `points` are all of the trial's, in recorded order."""
         metrics = [Metric(p.key, p.value, milliseconds(p.unix_time), p.images_seen) for p in self._unsent(points or [])]

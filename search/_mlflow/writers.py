@@ -14,11 +14,12 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from search._core.state import SweepState
 from search._core.trial import Trial
-from search._mlflow import labels
+from search._mlflow import labels, links
 from search._mlflow.location import Store, tracking_id
 from search._mlflow.runs import TrackedRun, milliseconds, runs_of_sweep
+from search._mlflow.view import saved_view
 from search._store.database import SweepDatabase
-from search._store.metrics import ACCURACIES, curve_of
+from search._store.metrics import ACCURACIES, curve_of, metric_of
 
 Summaries = Mapping[str, Mapping[str, float | None]]
 """Final metrics, by trial id and then by name."""
@@ -64,7 +65,7 @@ class RunWriter(ABC):
             # The scores are sent again: MLflow may hold those of an attempt that was lost with the head node.
             keys = (*ACCURACIES, "noise_scale", "test_map50", "test_map50_95")
             values = {**summaries[trial.id], **{key: getattr(trial, key) for key in keys}}
-            values |= {curve_of(name): value for name, value in trial.metrics.items()}
+            values |= {metric_of(curve_of(name)): value for name, value in trial.metrics.items()}
             self._runs[trial.id].send_summaries(values, trial.images_seen, time.time())
             # With these on the parent run, sweeps can be ranked. A training has no parent run.
             if None in self._runs and trial.id == database.state.get("best"):
@@ -115,13 +116,17 @@ class RunWriter(ABC):
         if trial.mlflow_run_id != run.id:
             database.update(trial.id, mlflow_run_id=run.id)
         is_complete = trial.ended_at and run.has_ended(status, trial.ended_at)
-        run.send(labels.trial_params(database.state, trial), tags, None if is_complete else database.points(trial.id))
+        # A run that has the rate's curve under the param's name lacks it under its own.
+        points = [] if is_complete and not run.has_metric("learning_rate") else database.points(trial.id)
+        points = [point._replace(key=metric_of(point.key)) for point in points]
+        run.send(labels.trial_params(database.state, trial), tags, points)
         run.send_inputs(_datasets(database.state))
         run.set_status(status, trial.ended_at)
 
 
 class SweepWriter(RunWriter):
     _sent_state: SweepState | None = None
+    _sent_view: tuple[str, str] | None = None
 
     def copy(self) -> None:
         database = self._database
@@ -134,6 +139,9 @@ class SweepWriter(RunWriter):
             if state["status"] == "running":
                 parent.set_status("RUNNING", None)
             self._sent_state = state
+        if self._sent_view != (view := saved_view(state, database.trials, parent.id)):
+            self._client.set_experiment_tag(self._experiment, *view)
+            self._sent_view = view
         # Trials that change during the loop wait for the next call, so that it ends however fast they change.
         for trial_id in sorted(self._changed_trials.copy(), key=lambda name: (len(name), name)):
             self._changed_trials.discard(trial_id)
@@ -174,7 +182,10 @@ class SweepWriter(RunWriter):
         for orphans in found.values():
             self._keep_one(orphans, 0, None)
         self._record_ids(runs[None])
-        self._runs, self._sent_state = runs, None
+        ids, url = database.state["mlflow"], links.compare_url(self._store, self._experiment, runs[None].id)
+        if ids.get("compare_url") != url:
+            database.update_state(mlflow=ids | {"compare_url": url})
+        self._runs, self._sent_state, self._sent_view = runs, None, None
 
 
 class TrainingWriter(RunWriter):

@@ -14,7 +14,8 @@ MEASURES = (
 """The fields that `Progress`, `Trial` and the curves share."""
 ACCURACIES = ("map50", "map50_95", "precision", "recall")
 """The fields that `Score`, `Trial` and the curves share."""
-_OURS = re.compile(f"{'|'.join(MEASURES)}|eval_s|speedup.*|metric_delta.*|predicted_.*|system/.*")
+SCHEDULED_RATE = "scheduled_lr"
+_OURS = re.compile(f"{'|'.join(MEASURES)}|{SCHEDULED_RATE}|eval_s|speedup.*|metric_delta.*|predicted_.*|system/.*")
 _BYTES_PER_MB, _BYTES_PER_MIB = 10**6, 2**20
 
 
@@ -39,6 +40,11 @@ def curve_of(metric: str) -> str:
     parts = re.sub(r"[^\w. /-]", "_", metric).split("/")
     name = "/".join(part if part and not part.startswith(".") else f"_{part}" for part in parts)[:240].rstrip("/")
     return f"reported/{name}" if _OURS.fullmatch(name) else name
+
+
+def metric_of(curve: str) -> str:
+    """Returns a curve's name in MLflow, where `learning_rate` is the param: the rate before warm-up and decay."""
+    return SCHEDULED_RATE if curve == "learning_rate" else curve
 
 
 def evaluation_values(report: Evaluated) -> dict[str, float]:
