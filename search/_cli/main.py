@@ -170,6 +170,8 @@ def _parser() -> argparse.ArgumentParser:
     ui = command("ui", "open the MLflow UI")
     ui.add_argument("folder", type=Path, nargs="?", metavar="DIR", help="use the store of the sweep in this folder")
     ui.add_argument("--port", type=int, default=5000, help="default: 5000")
+    text = "serve a team on this address, such as 0.0.0.0: read-only, and behind a login"
+    ui.add_argument("--host", metavar="ADDRESS", help=text)
 
     scale = command("scale", "apply the linear rule alone to a cfg")
     scale.add_argument("cfg", type=Path, metavar="CFG")

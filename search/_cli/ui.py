@@ -1,39 +1,40 @@
 """`yolosweep ui` serves the MLflow UI for a sweep's store, or prints the address of its tracking server."""
 
+import ipaddress
 import json
+import os
+import secrets
 import socket
 import sqlite3
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
+from search._core.state import MlflowIds
 from search._driver.relocation import find_store, try_to_follow_folder
+from search._mlflow import links, view
 from search._mlflow.database import is_unmade, relocate_artifacts
 from search._mlflow.location import Store
+from search._mlflow.login import USER
 from search._mlflow.ui import serve
-from trainers._io.errors import bad_input
+from search._store.database import SweepDatabase
+from trainers._io.errors import InputError, bad_input
 from trainers._io.files import read_text
 
-# Without `workflowType`, MLflow opens its pages for language models, which show no runs.
-_RUNS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning"
+_PASSWORD, _SHORTEST_PASSWORD = "YOLOSWEEP_UI_PASSWORD", 12
 
 
-def main(folder: Path | None, port: int) -> None:
-    store, page = Store.named(None), ""
+def main(folder: Path | None, port: int, host: str | None) -> None:
+    store, page, layouts = Store.named(None), links.experiments_page(), dict[str, dict[str, Any]]()
     if folder:
         try_to_follow_folder(folder)
-        result = folder / "result.json"
-        try:
-            mlflow = json.loads(read_text(result))["mlflow"]
-            uri, page = mlflow["tracking_uri"], _RUNS_PAGE.format(mlflow["experiment_id"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise bad_input(result, None, "is not the result of a sweep", "Give a sweep's folder") from error
-        # If the folder has moved and is read-only, result.json still has the store's old path.
-        if (database := Store(uri).database) and not database.exists():
-            uri = find_store(folder, mlflow).uri
-        # MLFLOW_TRACKING_URI is preferred if it names the same store, since it may hold a password.
-        store = store if store.public_uri == uri else Store(uri)
+        store, ids = _store_of(folder)
+        page, layouts = _view_of(folder, ids)
     if store.is_server:
-        print(f"Open {store.public_uri.rstrip('/')}{page}")
+        if host is not None:
+            cause = f"has no effect, since the runs are on the tracking server {store.public_uri}"
+            raise bad_input("--host", None, cause, "Leave it out, and share the address that is printed")
+        print(f"Open {store.public_uri.rstrip('/')}/{page}")
         return
     if store.database and is_unmade(store.database):
         remedy = "Run a sweep first, or give the folder of one: yolosweep ui DIR"
@@ -41,9 +42,75 @@ def main(folder: Path | None, port: int) -> None:
     if store.database:
         with suppress(sqlite3.Error):  # A read-only store can still show its runs.
             relocate_artifacts(store.database)
+    password, login = (None, "") if host is None else _login()
+    address = links.LOOPBACK if host is None else host
+    with _listen(address, port) as listener:
+        text = f"Open http://{public_name(address)}:{listener.getsockname()[1]}/{page}\n{login}Ctrl-C stops the server."
+        serve(store, listener, password, layouts, lambda: print(text, flush=True))
+
+
+def public_name(host: str) -> str:
+    """Returns the part of a URL by which others reach a server that listens on `host`."""
+    with suppress(ValueError):
+        if ipaddress.ip_address(host).is_unspecified:
+            return socket.gethostname()
+    return f"[{host}]" if ":" in host else host
+
+
+def _store_of(folder: Path) -> tuple[Store, MlflowIds]:
+    result = folder / "result.json"
     try:
-        socket.create_server(("127.0.0.1", port)).close()
+        ids = json.loads(read_text(result))["mlflow"]
+        uri, _ = ids["tracking_uri"], ids["experiment_id"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise bad_input(result, None, "is not the result of a sweep", "Give a sweep's folder") from error
+    # If the folder has moved and is read-only, result.json still has the store's old path.
+    if (database := Store(uri).database) and not database.exists():
+        uri = find_store(folder, ids).uri
+    # MLFLOW_TRACKING_URI is preferred if it names the same store, since it may hold a password.
+    named = Store.named(None)
+    return named if named.public_uri == uri else Store(uri), ids
+
+
+def _view_of(folder: Path, ids: MlflowIds) -> tuple[str, dict[str, dict[str, Any]]]:
+    """Returns the page to open, and the layout of the experiment's runs by its id."""
+    experiment, layouts, is_training = ids["experiment_id"], {}, False
+    with suppress(InputError), closing(SweepDatabase(folder)) as database:
+        layouts[experiment] = view.layout(database.state, database.trials)
+        is_training = "winner" in database.state
+        ids = database.state["mlflow"]  # result.json has the runs' ids only from its next write.
+    if "run_id" not in ids:
+        return links.runs_page(experiment), layouts
+    if is_training:
+        return links.run_page(experiment, ids["run_id"]), layouts
+    if "compare_url" not in ids:  # No view has been saved.
+        return links.runs_page(experiment, **view.selection(ids["run_id"])), layouts
+    return links.table_page(experiment, ids["run_id"]), layouts
+
+
+def _login() -> tuple[str, str]:
+    """Returns the team's password, and the lines that say how to log in."""
+    chosen = os.environ.get(_PASSWORD)
+    if chosen is not None and len(chosen) < _SHORTEST_PASSWORD:
+        remedy = "Choose a longer one, or unset it to have one made"
+        raise bad_input(_PASSWORD, None, f"has fewer than {_SHORTEST_PASSWORD} characters", remedy)
+    password = chosen or secrets.token_urlsafe(16)
+    return password, (
+        f"Log in as {USER} with the password {f'in {_PASSWORD}' if chosen else password}\n"
+        "The team can read every run in this store, and change none. The connection is not encrypted.\n"
+    )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    remedy = "Give an address of this machine, or 0.0.0.0 for all of them"
+    if not host.strip():  # To the socket this means all addresses, and in a script it is an unset variable.
+        raise bad_input("--host", None, "is empty", remedy)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, 0), family=family).close()
+    except (OSError, TypeError) as error:  # The latter is for a name that cannot be encoded.
+        raise bad_input(f"--host {host}", None, f"cannot be used: {error}", remedy) from error
+    try:
+        return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise bad_input(f"port {port}", None, f"cannot be used: {error}", "Choose another with --port") from error
-    print(f"Open http://127.0.0.1:{port}{page} (Ctrl-C stops the server)", flush=True)
-    serve(store, port)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from trainers._io.files import is_file, is_folder
 
 EXPERIMENT_TAG = ("mlflow.experimentKind", "custom_model_development")
-"""Every experiment that we create has this tag. It makes the UI open the pages for training runs."""
+"""Every experiment that we create has this tag. A link to the experiment then opens the pages for training runs."""
 
 _BUSY_TIMEOUT_S = 60
 _FILLED_BY_MIGRATIONS = {"alembic_version", "workspaces"}

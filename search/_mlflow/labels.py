@@ -1,23 +1,22 @@
-"""The names, params and tags of a sweep's MLflow runs."""
+"""The params and tags of a sweep's MLflow runs."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
-from search._core.formatting import configuration
 from search._core.published import published
 from search._core.setting_names import param_value
 from search._core.state import SweepState
 from search._core.trial import Trial
 from search._mlflow.location import tracking_id
+from search._mlflow.texts import sweep_description
 from search._mlflow.view import ORDER_TAG, order_of
 from search._plan.compatibility import FIXED_KEYS
 from trainers._api.settings import SETTINGS
 
 _PARAMS = ("device", "gpus", "global_batch", "subdivisions", "micro_batch", "learning_rate", "lr_factor", "seed")
 _LONGEST_TAG = 5000
-_MARKDOWN = re.compile(r"[<>&*_\[\]`\\#|~!]")
 
 
 def sweep_params(state: SweepState) -> dict[str, str]:
@@ -38,10 +37,8 @@ def sweep_tags(state: SweepState, trial: Callable[[str], Trial]) -> dict[str, st
         tags |= {"best": best, **trial(best).environment}
     if portable := state.get("portable"):
         tags["portable"] = portable
-    sentences = [state.get("reason") or "The sweep is running.", *filter(None, [state.get("cost")])]
-    sentences += state.get("caveats", [])
     tags["verdict"] = (state.get("verdict") or {}).get("status", "none")
-    tags["mlflow.note.content"] = "\n\n".join(_MARKDOWN.sub(lambda m: f"&#{ord(m[0])};", text) for text in sentences)
+    tags["mlflow.note.content"] = sweep_description(state)
     return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
 
 
@@ -53,14 +50,12 @@ def verdict_metrics(verdict: Mapping[str, Any]) -> dict[str, float | None]:
     return metrics
 
 
-def trial_name(trial: Trial) -> str:
-    return f"{trial.id} {trial.role}: {configuration(trial)}"
-
-
 def trial_params(state: SweepState, trial: Trial) -> dict[str, str]:
     """Returns what the trial tried. An unknown value is left out, since a param cannot be corrected later."""
     fields = published(trial, state)
     params = {key: str(fields[key]) for key in (*_PARAMS, *SETTINGS) if fields[key] is not None}
+    # A narrow column would show 1.2345678e-05 as "1.2345…".
+    params["learning_rate"] = f"{Decimal(params['learning_rate']):f}"
     params |= {name: param_value(value) for name, value in (trial.model | fields["params"]).items()}
     return params | {f"arguments.{key}": value for key, value in trial.arguments.items()}
 

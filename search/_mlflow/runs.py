@@ -1,14 +1,17 @@
 """Finds a sweep's MLflow runs, and updates a run without sending anything twice."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 
 from mlflow import MlflowClient
-from mlflow.entities import DatasetInput, Metric, Param, Run, RunTag
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from search._store.database import Point
 
+NAME_TAG, DESCRIPTION_TAG = "mlflow.runName", "mlflow.note.content"
+_CHECKSUMS = "text_checksums"
 _PAGE = 1000
 _REMOVABLE_TAGS = ("best", "portable", "reason")
 
@@ -20,6 +23,20 @@ def milliseconds(unix_time: float) -> int:
 def lacks_endpoint(error: MlflowException) -> bool:
     """True if the tracking server is too old for the call that failed."""
     return bool(error.error_code == "ENDPOINT_NOT_FOUND")
+
+
+def text_tags(texts: Mapping[str, str], present: Mapping[str, str]) -> dict[str, str]:
+    """Returns the tags that hold `texts`, such as a name and a description, without any that a user has rewritten.
+
+    `present` are the tags of the run or model, among which are the checksums of the texts that we last gave it.
+    """
+    ours = present.get(_CHECKSUMS, "").split()
+    free = {key: text for key, text in texts.items() if key not in present or _checksum(present[key]) in ours}
+    return free | {_CHECKSUMS: " ".join(map(_checksum, free.values()))} if free else {}
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def runs_of_sweep(client: MlflowClient, experiment: str, sweep_id: str) -> dict[str | None, list[Run]]:
@@ -49,6 +66,10 @@ class TrackedRun:
         self._sent = 0
         self._steps: set[tuple[str, int]] | None = None
         """The metric keys and steps that the run had in MLflow before the first points were sent."""
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        return self._tags
 
     def has_ended(self, status: str, unix_time: float) -> bool:
         return self._status_and_end == (status, milliseconds(unix_time))
@@ -92,6 +113,18 @@ class TrackedRun:
                 if not lacks_endpoint(error):  # Servers before 2.4 hold no datasets.
                     raise
             self._has_inputs = True
+
+    def send_model_scores(self, model_id: str, scores: Mapping[str, float], since: int, dataset: Dataset) -> None:
+        """Gives a logged model the `scores` that the run has at the step `since`, or a correction after it.
+
+        A model's metric is always a run's too. So we send the run's own point again, which MLflow stores only once.
+        """
+        metrics = []
+        for key, value in scores.items():
+            equal = (m for m in self._client.get_metric_history(self.id, key) if m.step >= since and m.value == value)
+            if point := min(equal, key=lambda metric: metric.step, default=None):
+                metrics.append(Metric(key, value, point.timestamp, point.step, model_id, dataset.name, dataset.digest))
+        self._client.log_batch(self.id, metrics)
 
     def set_status(self, status: str, unix_time: float | None) -> None:
         if unix_time is None:

@@ -1,17 +1,87 @@
-"""Serves the MLflow UI."""
+"""Serves the MLflow UI, with a first page that sets a new browser up for training runs."""
 
+import json
 import os
-import sys
-from typing import NoReturn
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from jinja2.utils import htmlsafe_json_dumps
+from starlette.responses import HTMLResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from search._mlflow.location import Store
+from search._mlflow.login import behind_login
+from trainers._io.errors import bad_input
+
+# The UI keeps these in the browser, and has no option for them. Its own defaults send a run's breadcrumb to the pages
+# for language models, and cover a third of the table with its assistant.
+_PREFERENCES = {"mlflow.workflowType_v1": "machine_learning", "mlflow.assistant.fab.autoOpenedOnFirstLoad_v1": True}
+_LAYOUT = 'MLflowLocalStorage-1.1-ExperimentPage-["{}"]-ReactComponentState'
+_HEADERS = {"X-Frame-Options": "SAMEORIGIN", "Cache-Control": "no-cache"}
+_SCRIPT = "<script>for (const [key, value] of Object.entries({})) localStorage[key] ??= value</script>"
 
 
-def serve(store: Store, port: int) -> NoReturn:
-    """Replaces this process with MLflow's server, which listens only on the loopback interface."""
-    environment = os.environ | {
-        "MLFLOW_BACKEND_STORE_URI": store.uri,  # As an argument, any user could read its password.
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # Its worker processes serve features that we do not use.
+def serve(
+    store: Store,
+    listener: socket.socket,
+    password: str | None,
+    layouts: Mapping[str, Mapping[str, Any]],
+    announce: Callable[[], None],
+) -> None:
+    """Serves until a signal, and calls `announce` once requests are answered.
+
+    `layouts` has the columns and charts of experiments' runs, by id, for a browser that has none of its own.
+    """
+    app = _mlflow_app(store, any_host=password is not None)
+    app = _with_preferences(app, _PREFERENCES | {_LAYOUT.format(key): each for key, each in layouts.items()})
+    if password is not None:
+        app = behind_login(app, password)
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            announce()
+
+    # MLflow's start-up hook tends only its assistant and its job workers, which we do not use.
+    Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning")).run([listener])
+
+
+def _mlflow_app(store: Store, *, any_host: bool) -> ASGIApp:
+    """Returns the application that `mlflow server` runs. It reads these variables when it is imported."""
+    os.environ |= {
+        "_MLFLOW_SERVER_FILE_STORE": store.uri,
+        "_MLFLOW_SERVER_REGISTRY_STORE": store.uri,
+        "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
+        "_MLFLOW_SERVER_ARTIFACT_DESTINATION": "./mlartifacts",
+        "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
-    options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], environment)
+    if any_host:  # We cannot know the team's names for this machine. A site that borrows its address lacks the login.
+        os.environ.setdefault("MLFLOW_SERVER_ALLOWED_HOSTS", "*")
+    from mlflow.server.fastapi_app import app
+    from mlflow.server.handlers import initialize_backend_stores
+
+    try:
+        initialize_backend_stores(store.uri, store.uri, "mlflow-artifacts:/")
+    except Exception as error:  # Each kind of store has errors of its own.
+        cause = f"the MLflow store cannot be opened: {store.without_secrets(error)}"
+        raise bad_input(store.public_uri, None, cause, "Check the store, or give the folder of a sweep") from None
+    return app
+
+
+def _with_preferences(app: ASGIApp, preferences: Mapping[str, object]) -> ASGIApp:
+    from mlflow import server
+
+    script = _SCRIPT.format(htmlsafe_json_dumps({key: json.dumps(value) for key, value in preferences.items()}))
+    page = (
+        Path(server.app.static_folder, "index.html").read_text(encoding="utf-8").replace("</head>", f"{script}</head>")
+    )
+
+    async def with_script(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = HTMLResponse(page, headers=_HEADERS) if scope["path"] == "/" else app
+        await answer(scope, receive, send)
+
+    return with_script

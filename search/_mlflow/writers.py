@@ -3,7 +3,7 @@
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from search._core.state import SweepState
 from search._core.trial import Trial
-from search._mlflow import labels, links
+from search._mlflow import labels, links, texts
 from search._mlflow.location import Store, tracking_id
-from search._mlflow.runs import TrackedRun, milliseconds, runs_of_sweep
+from search._mlflow.runs import DESCRIPTION_TAG, NAME_TAG, TrackedRun, milliseconds, runs_of_sweep, text_tags
 from search._mlflow.view import saved_view
 from search._store.database import SweepDatabase
 from search._store.metrics import ACCURACIES, curve_of, metric_of
@@ -24,6 +24,7 @@ from search._store.metrics import ACCURACIES, curve_of, metric_of
 Summaries = Mapping[str, Mapping[str, float | None]]
 """Final metrics, by trial id and then by name."""
 
+_SCORES = (*ACCURACIES, "test_map50", "test_map50_95")
 _RUN_STATUS = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -52,6 +53,10 @@ class RunWriter(ABC):
     def close(self, artifacts: Sequence[Path]) -> None:
         """Sends the last changes, and uploads the `artifacts` to the top-level run."""
 
+    @abstractmethod
+    def _scored(self, summaries: Summaries) -> tuple[Trial, int, dict[str, float]]:
+        """Returns the trial that made the model's weights, the images that it had seen by then, and their scores."""
+
     def forget(self) -> None:
         """Makes the next call read the runs from MLflow again."""
         self._runs = {}
@@ -63,7 +68,7 @@ class RunWriter(ABC):
         database = self._database
         for trial in database.trials:
             # The scores are sent again: MLflow may hold those of an attempt that was lost with the head node.
-            keys = (*ACCURACIES, "noise_scale", "test_map50", "test_map50_95")
+            keys = (*_SCORES, "noise_scale")
             values = {**summaries[trial.id], **{key: getattr(trial, key) for key in keys}}
             values |= {metric_of(curve_of(name)): value for name, value in trial.metrics.items()}
             self._runs[trial.id].send_summaries(values, trial.images_seen, time.time())
@@ -79,7 +84,17 @@ class RunWriter(ABC):
 
             run = self._runs[database.state["best"]].id
             ids["model_uri"] = log_winner(self._client, run, *model, database.state["classes"])
+            if ids["model_uri"].startswith("models:/"):  # In MLflow 2, a model is only files.
+                self._describe_model(ids["model_uri"].removeprefix("models:/"), *self._scored(summaries))
         database.update_state(mlflow=ids)
+
+    def _describe_model(self, model_id: str, trial: Trial, images_seen: int, scores: Mapping[str, float]) -> None:
+        state = self._database.state
+        description = texts.model_description(state, trial, images_seen)
+        tags = text_tags({DESCRIPTION_TAG: description}, self._client.get_logged_model(model_id).tags)
+        self._client.set_logged_model_tags(model_id, tags | {"trial_id": trial.id, "sweep_id": tracking_id(state)})
+        for each in _datasets(state):
+            self._runs[trial.id].send_model_scores(model_id, scores, images_seen, each.dataset)
 
     def _find_runs(self) -> dict[str | None, list[Run]]:
         self._client, self._experiment = self._connect()
@@ -107,11 +122,19 @@ class RunWriter(ABC):
     def _create(self, name: str, started_at: float, tags: dict[str, str]) -> TrackedRun:
         return TrackedRun(self._client, self._client.create_run(self._experiment, milliseconds(started_at), tags, name))
 
+    def _create_trial(self, trial: Trial, tags: dict[str, str]) -> TrackedRun:
+        named = text_tags(self._texts(trial), {})
+        return self._create(named[NAME_TAG], trial.started_at, tags | named)
+
+    def _texts(self, trial: Trial) -> dict[str, str]:
+        state = self._database.state
+        return {NAME_TAG: texts.trial_name(state, trial), DESCRIPTION_TAG: texts.trial_description(state, trial)}
+
     def _copy_trial(self, trial: Trial, tags: dict[str, str]) -> None:
         """Updates a trial's run. Its points are read after `trial` was, so a run never ends with points missing."""
         database = self._database
         if trial.id not in self._runs:
-            self._runs[trial.id] = self._create(labels.trial_name(trial), trial.started_at, tags)
+            self._runs[trial.id] = self._create_trial(trial, tags)
         run, status = self._runs[trial.id], _RUN_STATUS.get(trial.status, "FAILED")
         if trial.mlflow_run_id != run.id:
             database.update(trial.id, mlflow_run_id=run.id)
@@ -119,7 +142,7 @@ class RunWriter(ABC):
         # A run that has the rate's curve under the param's name lacks it under its own.
         points = [] if is_complete and not run.has_metric("learning_rate") else database.points(trial.id)
         points = [point._replace(key=metric_of(point.key)) for point in points]
-        run.send(labels.trial_params(database.state, trial), tags, points)
+        run.send(labels.trial_params(database.state, trial), tags | text_tags(self._texts(trial), run.tags), points)
         run.send_inputs(_datasets(database.state))
         run.set_status(status, trial.ended_at)
 
@@ -140,12 +163,14 @@ class SweepWriter(RunWriter):
                 parent.set_status("RUNNING", None)
             self._sent_state = state
         if self._sent_view != (view := saved_view(state, database.trials, parent.id)):
-            self._client.set_experiment_tag(self._experiment, *view)
+            self._save_view(*view)
             self._sent_view = view
         # Trials that change during the loop wait for the next call, so that it ends however fast they change.
         for trial_id in sorted(self._changed_trials.copy(), key=lambda name: (len(name), name)):
             self._changed_trials.discard(trial_id)
-            trial = database.trial(trial_id)
+            trial, run = database.trial(trial_id), self._runs.get(trial_id)
+            if run and "best" in run.tags and trial_id != database.state.get("best"):
+                self._remove_files(run.id, self._winners_files())
             self._copy_trial(trial, labels.trial_tags(database.state, trial) | {"mlflow.parentRunId": parent.id})
 
     def close(self, artifacts: Sequence[Path]) -> None:
@@ -154,15 +179,36 @@ class SweepWriter(RunWriter):
         try:
             for path in artifacts:
                 self._client.log_artifact(parent.id, str(path))
-            self._remove_stale_files(parent.id)
+            self._remove_files(parent.id, self._database.state.get("stale_files", []))
+            if best := self._database.state.get("best"):
+                for path in artifacts:
+                    if path.name in self._winners_files():
+                        self._client.log_artifact(self._runs[best].id, str(path))
         finally:
             parent.set_status(_RUN_STATUS[self._database.state["status"]], time.time())
 
-    def _remove_stale_files(self, run_id: str) -> None:
-        if not (stale := set(self._database.state.get("stale_files", []))):
+    def _scored(self, summaries: Summaries) -> tuple[Trial, int, dict[str, float]]:
+        state = self._database.state
+        trial = self._database.trial(state.get("best_weights_of") or state["best"] or "")
+        return trial, trial.images_seen, {key: x for key in _SCORES if (x := getattr(trial, key)) is not None}
+
+    def _save_view(self, key: str, value: str) -> None:
+        try:
+            self._client.set_experiment_tag(self._experiment, key, value)
+        except MlflowException as error:
+            # A server may limit who tags an experiment, or a tag's length. The runs must still reach it.
+            if error.error_code not in ("PERMISSION_DENIED", "INVALID_PARAMETER_VALUE"):
+                raise
+
+    def _winners_files(self) -> tuple[str, str]:
+        capabilities = self._database.capabilities
+        return capabilities.recipe_file, capabilities.weights_file
+
+    def _remove_files(self, run_id: str, names: Collection[str]) -> None:
+        if not names:
             return
         repository = get_artifact_repository(self._client.get_run(run_id).info.artifact_uri, self._store.uri)
-        for name in stale.intersection(each.path for each in self._client.list_artifacts(run_id)):
+        for name in set(names).intersection(each.path for each in self._client.list_artifacts(run_id)):
             # Some stores delete nothing, or let only their administrators. result.json no longer names the file.
             with suppress(MlflowException, NotImplementedError):
                 repository.delete_artifacts(name)
@@ -205,11 +251,17 @@ class TrainingWriter(RunWriter):
             for path in artifacts:
                 self._client.log_artifact(run.id, str(path))
 
+    def _scored(self, summaries: Summaries) -> tuple[Trial, int, dict[str, float]]:
+        [trial] = self._database.trials
+        images_seen = summaries[trial.id]["best_images_seen"]
+        best = next(each for each in trial.evaluations if each["images_seen"] == images_seen)
+        return trial, int(best["images_seen"]), {key: best[key] for key in _SCORES if key in best}
+
     def _read_run(self) -> None:
         [trial] = self._database.trials
         run = self._keep_one(self._find_runs()[trial.id], trial.started_at, trial.mlflow_run_id)
         tags = labels.training_tags(self._database.state, trial)
-        run = run or self._create(labels.trial_name(trial), trial.started_at, tags)
+        run = run or self._create_trial(trial, tags)
         self._record_ids(run)
         self._changed_trials.add(trial.id)
         self._runs = {trial.id: run}
