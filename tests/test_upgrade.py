@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import pytest
+from mlflow import MlflowClient
 
 from tests.search.commands import result_of, started, wait_for, yolosweep
 from tests.support import ROOT
@@ -113,6 +114,12 @@ def test_an_interrupted_sweep_resumes_from_its_checkpoint(finished, interrupted,
     after = result_of(projects[source] / "sweeps/sweep")
     assert [trial["status"] for trial in before["trials"]] == ["finished", "interrupted"]
     assert [(trial["status"], trial["restarts"]) for trial in after["trials"]] == [("finished", 0), ("finished", 1)]
+    client = MlflowClient(after["mlflow"]["tracking_uri"])
+    assert after["mlflow"]["run_id"] in after["mlflow"]["compare_url"]
+    assert client.get_run(after["trials"][0]["mlflow_run_id"]).info.run_name == "t000 baseline"
+    for trial in after["trials"]:
+        rates, losses = (client.get_metric_history(trial["mlflow_run_id"], key) for key in ("scheduled_lr", "loss"))
+        assert sorted(each.step for each in rates) == sorted(each.step for each in losses) != []
     assert after["trials"][0]["evaluations"] == before["trials"][0]["evaluations"]
     for name in ("sweeps/sweep/trials/t000.weights", "sweeps/sweep/trials/t001.weights"):
         assert (projects[source] / name).read_bytes() == (finished[0] / name).read_bytes()

@@ -10,7 +10,7 @@ from search._core.setting_names import param_value
 from search._core.state import SweepState
 from search._core.trial import Trial
 from search._mlflow.location import tracking_id
-from search._mlflow.texts import sweep_description
+from search._mlflow.texts import DESCRIPTION_TAG, sweep_description
 from search._mlflow.view import ORDER_TAG, order_of
 from search._plan.compatibility import FIXED_KEYS
 from trainers._api.settings import SETTINGS
@@ -38,7 +38,7 @@ def sweep_tags(state: SweepState, trial: Callable[[str], Trial]) -> dict[str, st
     if portable := state.get("portable"):
         tags["portable"] = portable
     tags["verdict"] = (state.get("verdict") or {}).get("status", "none")
-    tags["mlflow.note.content"] = sweep_description(state)
+    tags[DESCRIPTION_TAG] = sweep_description(state)
     return {key: value[:_LONGEST_TAG] for key, value in tags.items()}
 
 

@@ -1,6 +1,5 @@
 """Finds a sweep's MLflow runs, and updates a run without sending anything twice."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -10,8 +9,6 @@ from mlflow.exceptions import MlflowException
 
 from search._store.database import Point
 
-NAME_TAG, DESCRIPTION_TAG = "mlflow.runName", "mlflow.note.content"
-_CHECKSUMS = "text_checksums"
 _PAGE = 1000
 _REMOVABLE_TAGS = ("best", "portable", "reason")
 
@@ -23,20 +20,6 @@ def milliseconds(unix_time: float) -> int:
 def lacks_endpoint(error: MlflowException) -> bool:
     """True if the tracking server is too old for the call that failed."""
     return bool(error.error_code == "ENDPOINT_NOT_FOUND")
-
-
-def text_tags(texts: Mapping[str, str], present: Mapping[str, str]) -> dict[str, str]:
-    """Returns the tags that hold `texts`, such as a name and a description, without any that a user has rewritten.
-
-    `present` are the tags of the run or model, among which are the checksums of the texts that we last gave it.
-    """
-    ours = present.get(_CHECKSUMS, "").split()
-    free = {key: text for key, text in texts.items() if key not in present or _checksum(present[key]) in ours}
-    return free | {_CHECKSUMS: " ".join(map(_checksum, free.values()))} if free else {}
-
-
-def _checksum(text: str) -> str:
-    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def runs_of_sweep(client: MlflowClient, experiment: str, sweep_id: str) -> dict[str | None, list[Run]]:

@@ -1,18 +1,52 @@
-"""What people read on a run in MLflow: its name, which is short enough for a legend, and its description."""
+"""What people read on a run in MLflow: its name, which is short enough for a legend, its description and its colour."""
 
 import re
+import zlib
+from collections.abc import Mapping
 
 from search._core.formatting import configuration
 from search._core.state import SweepState
 from search._core.trial import Trial
 from search._mlflow import links
 
+NAME_TAG, DESCRIPTION_TAG = "mlflow.runName", "mlflow.note.content"
+_CHECKSUMS = "text_checksums"
+_FIRST_RELEASES_NAME = re.compile(r"t\d+ \w+: .*, rate [\d.e+-]+(, warm-up ×[\d.]+)?")
+# MLflow would pick colours by run id, and may give the winner that of the baseline.
+_WINNER, _BASELINE = "#d62728", "#707070"
+_OTHERS = ("#1f77b4", "#2ca02c", "#9467bd", "#17becf", "#bcbd22", "#e377c2", "#ffb347", "#8c564b", "#9ecae1")
 _MARKDOWN = re.compile(r"[<>&*_\[\]`\\#|~!]")
 _LONGEST_PROSE = 4500
 """With the links, a description then stays within the 5,000 characters that every MLflow allows a tag."""
 
 
-def trial_name(state: SweepState, trial: Trial) -> str:
+def of_trial(state: SweepState, trial: Trial, present: Mapping[str, str]) -> dict[str, str]:
+    """Returns the tags to set on a trial's run, whose tags are `present`."""
+    colour = _WINNER if trial.id == state.get("best") else _OTHERS[trial.number % len(_OTHERS)]
+    texts = {
+        NAME_TAG: _trial_name(state, trial),
+        DESCRIPTION_TAG: _trial_description(state, trial),
+        "mlflow.runColor": _BASELINE if trial.role == "baseline" else colour,
+    }
+    return unless_edited(texts, present)
+
+
+def unless_edited(texts: Mapping[str, str], present: Mapping[str, str]) -> dict[str, str]:
+    """Returns `texts` without those that a user has changed in the UI, and the tag by which we can tell next time."""
+    checksums = present.get(_CHECKSUMS, "").split()
+
+    def is_ours(text: str) -> bool:
+        return _checksum(text) in checksums or bool(_FIRST_RELEASES_NAME.fullmatch(text))
+
+    free = {key: text for key, text in texts.items() if key not in present or is_ours(present[key])}
+    return free | {_CHECKSUMS: " ".join(map(_checksum, free.values()))} if free else {}
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+def _trial_name(state: SweepState, trial: Trial) -> str:
     if trial.role == "train":
         return f"{trial.id} training"
     if trial.rerun_of:
@@ -25,13 +59,12 @@ def trial_name(state: SweepState, trial: Trial) -> str:
 
 
 def sweep_description(state: SweepState) -> str:
-    """Returns the verdict, the links to the trials, the cost and the caveats, as Markdown."""
-    verdict = _prose(state.get("reason") or "The sweep is running.")
-    more = _prose(state.get("cost"), *state.get("caveats", []))[: _LONGEST_PROSE - len(verdict)]
-    return "\n\n".join(filter(None, [verdict, _links(state), more]))
+    """Returns Markdown. The links come first, since MLflow folds all but a few lines away."""
+    prose = _prose(state.get("reason") or "The sweep is running.", state.get("cost"), *state.get("caveats", []))
+    return "\n\n".join(filter(None, [_links(state), prose]))
 
 
-def trial_description(state: SweepState, trial: Trial) -> str:
+def _trial_description(state: SweepState, trial: Trial) -> str:
     """Returns what the trial tried, and for a sweep's winner the verdict, as Markdown."""
     if trial.role == "train":
         return _prose(f"The full training of the sweep's winner {trial.id}: {configuration(trial)}.")

@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import sys
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -61,6 +63,9 @@ def _mlflow_app(store: Store, *, any_host: bool) -> ASGIApp:
     }
     if any_host:  # We cannot know the team's names for this machine. A site that borrows its address lacks the login.
         os.environ.setdefault("MLFLOW_SERVER_ALLOWED_HOSTS", "*")
+    # Each search would try to import MLflow's own login anew, and a request that met it half imported would fail.
+    sys.modules["mlflow.server.auth"] = None  # type: ignore[assignment]
+    warnings.filterwarnings("ignore", "starlette.middleware.wsgi is deprecated")
     from mlflow.server.fastapi_app import app
     from mlflow.server.handlers import initialize_backend_stores
 

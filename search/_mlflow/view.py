@@ -17,8 +17,8 @@ from search._store.metrics import SCHEDULED_RATE, curve_of, metric_of
 
 ORDER_TAG = "order"
 _TRIED = ("gpus", "global_batch", "subdivisions", "learning_rate")
-_SECTION = "Trials"
-# MLflow always shows these two. They are as narrow as it allows, so that ours fit a window of 1280 px.
+_OVERVIEW, _CURVES = "What was tried", "Curves"
+# MLflow always shows these two columns. We shrink one to its status icon and put the other last, to fit 1280 px.
 _CREATED, _DURATION = "runDateAndNestInfo", "duration"
 
 
@@ -62,10 +62,14 @@ def layout(state: SweepState, trials: Sequence[Trial]) -> dict[str, Any]:
         *(("metrics", name) for name in ("predicted_time_s", "map50", "map50_95")),
     ]
     widths = {f"{kind}.`{name}`": _width(name) for kind, name in columns}
-    fixed = {"attributes.`Run Name`": 150, _CREATED: 36}
-    curves = dict.fromkeys([score, "loss", "images_per_s", "peak_memory_mib", SCHEDULED_RATE])
+    fixed = {"attributes.`Run Name`": 146, _CREATED: 40}
+    curves = dict.fromkeys([score, "loss", "images_per_s", SCHEDULED_RATE])
     overview = {"type": "PARALLEL", "selectedParams": _TRIED, "selectedMetrics": ["images_per_s", score]}
-    charts = [*map(_curve, curves), overview | {"showAllRuns": True}]
+    charts = [
+        # A diverged trial's loss would flatten the others on a linear axis. A user's own loss may be negative.
+        *(_curve(name, is_logarithmic=name == "loss" and goal.is_map) for name in curves),
+        overview | {"metricSectionId": _OVERVIEW, "showAllRuns": True},
+    ]
     return {
         "orderByKey": f"tags.`{ORDER_TAG}`",
         "orderByAsc": True,
@@ -73,20 +77,31 @@ def layout(state: SweepState, trials: Sequence[Trial]) -> dict[str, Any]:
         "columnOrder": [*fixed, *widths, _DURATION],
         "columnWidths": fixed | widths,
         "compareRunCharts": [
-            {"uuid": f"chart{number}", "metricSectionId": _SECTION, "isGenerated": False, "deleted": False} | chart
+            {"uuid": f"chart{number}", "isGenerated": False, "deleted": False} | chart
             for number, chart in enumerate(charts)
         ],
         # MLflow adds a chart for every other metric, in sections below ours.
-        "compareRunSections": [{"uuid": _SECTION, "name": _SECTION, "display": True, "isReordered": True}],
+        "compareRunSections": [
+            {"uuid": name, "name": name, "columns": across, "display": True, "isReordered": True}
+            for name, across in ((_CURVES, 2), (_OVERVIEW, 1))
+        ],
         "isAccordionReordered": True,
     }
 
 
 def _width(heading: str) -> int:
-    return max(56, 26 + round(6.6 * len(heading)))
+    """Returns the pixels for a column's heading, and for three decimals of a score."""
+    return 52 if heading == "gpus" else max(78, 22 + round(6.8 * len(heading)))
 
 
-def _curve(metric: str) -> dict[str, Any]:
-    # A diverged trial's loss would flatten the others on a linear axis.
-    scale = "log" if metric == "loss" else "linear"
-    return {"type": "LINE", "metricKey": metric, "scaleType": scale, "xAxisKey": "step", "useGlobalXaxisKey": True}
+def _curve(metric: str, *, is_logarithmic: bool) -> dict[str, Any]:
+    return {
+        "type": "LINE",
+        "metricSectionId": _CURVES,
+        "metricKey": metric,
+        "scaleType": "log" if is_logarithmic else "linear",
+        "xAxisKey": "step",
+        "lineSmoothness": 0,  # Without this, MLflow draws a smoothed curve that lags behind the measured one.
+        "useGlobalXaxisKey": True,
+        "useGlobalLineSmoothing": True,
+    }

@@ -16,7 +16,7 @@ from search._core.state import SweepState
 from search._core.trial import Trial
 from search._mlflow import labels, links, texts
 from search._mlflow.location import Store, tracking_id
-from search._mlflow.runs import DESCRIPTION_TAG, NAME_TAG, TrackedRun, milliseconds, runs_of_sweep, text_tags
+from search._mlflow.runs import TrackedRun, milliseconds, runs_of_sweep
 from search._mlflow.view import saved_view
 from search._store.database import SweepDatabase
 from search._store.metrics import ACCURACIES, curve_of, metric_of
@@ -91,7 +91,7 @@ class RunWriter(ABC):
     def _describe_model(self, model_id: str, trial: Trial, images_seen: int, scores: Mapping[str, float]) -> None:
         state = self._database.state
         description = texts.model_description(state, trial, images_seen)
-        tags = text_tags({DESCRIPTION_TAG: description}, self._client.get_logged_model(model_id).tags)
+        tags = texts.unless_edited({texts.DESCRIPTION_TAG: description}, self._client.get_logged_model(model_id).tags)
         self._client.set_logged_model_tags(model_id, tags | {"trial_id": trial.id, "sweep_id": tracking_id(state)})
         for each in _datasets(state):
             self._runs[trial.id].send_model_scores(model_id, scores, images_seen, each.dataset)
@@ -123,12 +123,8 @@ class RunWriter(ABC):
         return TrackedRun(self._client, self._client.create_run(self._experiment, milliseconds(started_at), tags, name))
 
     def _create_trial(self, trial: Trial, tags: dict[str, str]) -> TrackedRun:
-        named = text_tags(self._texts(trial), {})
-        return self._create(named[NAME_TAG], trial.started_at, tags | named)
-
-    def _texts(self, trial: Trial) -> dict[str, str]:
-        state = self._database.state
-        return {NAME_TAG: texts.trial_name(state, trial), DESCRIPTION_TAG: texts.trial_description(state, trial)}
+        named = texts.of_trial(self._database.state, trial, {})
+        return self._create(named[texts.NAME_TAG], trial.started_at, tags | named)
 
     def _copy_trial(self, trial: Trial, tags: dict[str, str]) -> None:
         """Updates a trial's run. Its points are read after `trial` was, so a run never ends with points missing."""
@@ -142,7 +138,8 @@ class RunWriter(ABC):
         # A run that has the rate's curve under the param's name lacks it under its own.
         points = [] if is_complete and not run.has_metric("learning_rate") else database.points(trial.id)
         points = [point._replace(key=metric_of(point.key)) for point in points]
-        run.send(labels.trial_params(database.state, trial), tags | text_tags(self._texts(trial), run.tags), points)
+        tags = tags | texts.of_trial(database.state, trial, run.tags)
+        run.send(labels.trial_params(database.state, trial), tags, points)
         run.send_inputs(_datasets(database.state))
         run.set_status(status, trial.ended_at)
 

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -76,11 +75,9 @@ def open_report(tab, folder):
 
 
 @contextmanager
-def mlflow_ui(folder, work):
-    """Runs `yolosweep ui` on the sweep in `folder`, and yields the link that it prints."""
-    port = free_port()
-    address = f"http://127.0.0.1:{port}"
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with started(yolosweep("ui", folder, "--port", port), work) as command:
-        wait_for(lambda: opener.open(f"{address}/health", timeout=30).read())
+def mlflow_ui(folder, work, *options):
+    """Runs `yolosweep ui` on the sweep in `folder`, and yields the link that it prints, as soon as it does."""
+    with started(yolosweep("ui", folder, "--port", free_port(), *options), work) as command:
+        wait_for(lambda: "Ctrl-C" in command.output or command.process.poll() is not None)
+        assert command.output.startswith("Open "), command.output
         yield re.search(r"Open (\S+)", command.output)[1]

@@ -301,6 +301,7 @@ def test_the_run_is_in_mlflow_whole_or_not_at_all(tmp_path, monkeypatch, capsys)
     layout = {"gpus": "4", "global_batch": "256", "subdivisions": "2", "micro_batch": "32"}
     assert run.data.params == {"device": "cuda", "learning_rate": "0.00261", **layout}
     assert run.data.metrics["images_per_s"] == pytest.approx(256 / 0.6)
+    assert {"learning_rate", "scheduled_lr"} & set(run.data.metrics) == {"scheduled_lr"}
     scores = client.get_metric_history(run.info.run_id, "map50")
     assert [(m.step, m.value, m.timestamp - run.info.start_time) for m in scores] == [
         (25600, 0.25, 60_000),

@@ -106,7 +106,7 @@ def test_mlflow_holds_the_sweep(demo):
     assert len(client.search_runs([demo.result["mlflow"]["experiment_id"]])) == 1 + len(demo.trials)
     assert parent.data.metrics["speedup"] == demo.result["verdict"]["speedup"]
     assert (parent.info.status, parent.data.tags["best"]) == ("FINISHED", demo.best["id"])
-    assert html.unescape(parent.data.tags["mlflow.note.content"]).startswith(demo.result["reason"])
+    assert demo.result["reason"] in html.unescape(parent.data.tags["mlflow.note.content"])
     [model] = client.get_run(demo.best["mlflow_run_id"]).outputs.model_outputs
     assert demo.result["mlflow"]["model_uri"] == f"models:/{model.model_id}"
     for name in ("best.cfg", "best.weights", "result.json", "report.html", "trials.csv"):
@@ -118,8 +118,10 @@ def test_mlflow_holds_the_sweep(demo):
         assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
         assert (run.data.tags["status"], run.data.tags["role"]) == (trial["status"], trial["role"])
         assert run.data.tags["outcome"] == ("winner" if trial == demo.best else trial["status"])
-        assert run.info.run_name.startswith(f"{trial['id']} {trial['role']}: ")
-        assert f"{trial['gpus']} CPU rank" in run.info.run_name
+        assert run.info.run_name.startswith(f"{trial['id']} ")
+        assert len(run.info.run_name) <= 16
+        assert f"{trial['gpus']} CPU rank" in run.data.tags["mlflow.note.content"]
+        assert set(run.data.params) & set(run.data.metrics) <= {"precision"}
         assert run.inputs.dataset_inputs[0].dataset.digest == parent.data.tags["dataset_sha256"][:32]
         assert run.data.tags["torch"] == torch.__version__
         assert {"ray", "optuna", "mlflow", "device_name", "precision"} < set(run.data.tags)
@@ -132,6 +134,11 @@ def test_mlflow_holds_the_sweep(demo):
     loss = [point.value for point in sorted(curves["loss"], key=lambda point: point.step)]
     assert len(loss) > 40
     assert loss[-1] < loss[0] / 10
+    assert {each.key: each.value for each in client.get_logged_model(model.model_id).metrics} == {
+        key: demo.best[key] for key in ACCURACIES
+    }
+    steps = [point.step for point in client.get_metric_history(demo.best["mlflow_run_id"], "map50")]
+    assert sorted(steps) == [each["images_seen"] for each in demo.best["evaluations"]]
 
 
 def test_the_database_is_versioned(demo):

@@ -137,7 +137,7 @@ def test_a_moved_project_works_and_stays_the_same_sweep(instant, a, tmp_path, mo
     if first_release:
         forget_home(a / SWEEP)
     ids, served = set(active_runs(a / SWEEP)), []
-    monkeypatch.setattr(ui, "serve", lambda store, port: served.append(store.database))
+    monkeypatch.setattr(ui, "serve", lambda store, *_: served.append(store.database))
     # Each of these is the first command after a move.
     for number, arguments in enumerate((["status"], ["report"], ["ui", "--port", 0], ["train"])):
         a = a.rename(tmp_path / f"moved {number} 100%")

@@ -56,4 +56,8 @@ def test_a_training_that_was_cut_off_ends_with_the_undisturbed_weights_in_one_ru
     assert sorted(metric.step for metric in client.get_metric_history(run_id, "loss")) == list(range(16, 481, 16))
     assert tracked.data.metrics["time_s"] == result["time_s"]
     assert result["mlflow"]["model_uri"] == f"models:/{tracked.outputs.model_outputs[0].model_id}"
+    scores = client.get_logged_model(tracked.outputs.model_outputs[0].model_id).metrics
+    assert [(each.step, each.value) for each in scores if each.key == "map50"] == [
+        (result["best"]["images_seen"], result["best"]["map50"])
+    ]
     assert Path(client.download_artifacts(run_id, "last.weights", tmp_path)).read_bytes() == reports[-1].weights

@@ -9,6 +9,8 @@ from urllib.parse import unquote
 
 import pytest
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 
 from search._core.trial import Lost
 from search._driver.tracking import close_runs
@@ -16,13 +18,14 @@ from search._mlflow.experiment import open_experiment
 from search._mlflow.location import Store
 from search._mlflow.sync import MlflowSync
 from search._report.result_files import Results
-from search._store.database import SweepDatabase
+from search._store.database import Point, SweepDatabase
 from tests.search.builders import plan_of
 from tests.search.emulated import SPACE, muon_sweep
 from tests.search.reports import ONE_BATCH, finish, progress
 from trainers._api.messages import GpuSample
 
 pytestmark = pytest.mark.slow
+NOTE = "mlflow.note.content"
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +155,59 @@ def test_an_extended_sweep_moves_the_winners_mark_and_revises_predictions(tracke
     tags = [runs[trial.mlflow_run_id].data.tags for trial in tracked.database.trials]
     assert [(each["outcome"], each.get("best")) for each in tags] == [("finished", None)] * 2 + [("winner", "true")]
     assert curve(tracked, "predicted_time_s") == [(12800, 128 + 6), (12801, 64 + 6)]
+    ordered = tracked.client.search_runs([tracked.experiment], "tags.role != 'sweep'", order_by=["tags.`order`"])
+    assert [run.info.run_name for run in ordered] == ["t002 winner", "t000 baseline", "t001 batch 16"]
+    files = [sorted(each.path for each in tracked.client.list_artifacts(run.info.run_id)) for run in ordered]
+    assert files == [["best.cfg", "best.weights"], [], []]
+    assert [tracked.database.state["reason"] in html.unescape(run.data.tags[NOTE]) for run in ordered] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("key", "text"), [(NOTE, "My note"), ("mlflow.runName", "mine"), ("mlflow.runColor", "#123456")]
+)
+def test_what_a_user_has_written_on_a_trial_stays(tracked, key, text):
+    finish(tracked.controller, tracked.trial, 0.8, speed=100)
+    second = tracked.controller.start_next()
+    assert tracked.mlflow_sync.catch_up()
+    run_id = tracked.database.trial(second.id).mlflow_run_id
+    tracked.client.set_tag(run_id, key, text)
+    finish(tracked.controller, second, 0.9, speed=300)
+    conclude(tracked)
+    tags = tracked.client.get_run(run_id).data.tags
+    assert tags[key] == text
+    assert (tags["mlflow.runName"] == "t001 winner") == (key != "mlflow.runName")
+
+
+def test_the_rate_is_a_param_without_an_exponent_and_its_curve_has_another_name(tracked):
+    tracked.database.update("t000", [Point("t000", "learning_rate", 16, 1e-7, 1.0)], learning_rate=1.25e-5)
+    assert tracked.mlflow_sync.catch_up()
+    assert runs_of(tracked)[tracked.database.trial("t000").mlflow_run_id].data.params["learning_rate"] == "0.0000125"
+    assert (curve(tracked, "scheduled_lr"), curve(tracked, "learning_rate")) == ([(16, 1e-7)], [])
+
+
+@pytest.mark.parametrize(("source", "score"), [("t000", 0.8), ("t001", 0.7)])
+def test_the_model_has_the_scores_of_the_trial_that_made_its_weights(tracked, monkeypatch, source, score):
+    finish(tracked.controller, tracked.trial, 0.8)
+    finish(tracked.controller, tracked.controller.start_next(), 0.7)
+    tracked.results.conclude()
+    tracked.database.update_state(best="t000", best_weights_of=source)
+    model = tracked.client.create_logged_model(tracked.experiment)
+    monkeypatch.setattr("search._mlflow.model.log_winner", lambda *_: model.model_uri)
+    for _ in range(2):
+        assert tracked.mlflow_sync.conclude(tracked.results.predictions(), tracked.results.model(), 0)
+    model = tracked.client.get_logged_model(model.model_id)
+    assert [(each.value, each.dataset_name) for each in model.metrics if each.key == "map50"] == [(score, "demo")]
+    assert f"trial {source} after 12,800 images" in model.tags[NOTE]
+    assert curve(tracked, "map50") == [(12800, 0.8)]
+
+
+def test_a_server_that_refuses_the_view_still_gets_the_runs(tracked, monkeypatch):
+    def refuse(*_):
+        raise MlflowException("no", PERMISSION_DENIED)
+
+    monkeypatch.setattr(MlflowClient, "set_experiment_tag", refuse)
+    assert tracked.mlflow_sync.catch_up()
+    assert len(runs_of(tracked)) == 2
 
 
 def test_a_deleted_run_is_made_again_from_the_database(tracked):
@@ -168,6 +224,8 @@ def test_the_description_holds_no_markup(tracked):
     tracked.database.update_state(status="interrupted", reason="<img src=x> [a](b) **c**.jpg: cannot be decoded")
     assert tracked.mlflow_sync.close([], 0)
     note = runs_of(tracked)[tracked.database.state["mlflow"]["run_id"]].data.tags["mlflow.note.content"]
+    links, note = note.split("\n\n")
+    assert f"(#{tracked.database.state['mlflow']['compare_url'].partition('#')[2]})" in links
     assert not set("<>[]*") & set(note)
     assert html.unescape(note) == tracked.database.state["reason"]
 
