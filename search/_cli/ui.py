@@ -44,7 +44,7 @@ def main(folder: Path | None, port: int, host: str | None) -> None:
             relocate_artifacts(store.database)
     password, login = (None, "") if host is None else _login()
     address = links.LOOPBACK if host is None else host
-    with _listen(address, port) as listener:
+    with _listen(address, port) as listener, suppress(KeyboardInterrupt):
         text = f"Open http://{public_name(address)}:{listener.getsockname()[1]}/{page}\n{login}Ctrl-C stops the server."
         serve(store, listener, password, layouts, lambda: print(text, flush=True))
 

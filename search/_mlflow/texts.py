@@ -78,9 +78,7 @@ def model_description(state: SweepState, trial: Trial, images_seen: int) -> str:
     """`trial` made the weights."""
     whose = "the full training of the winner" if trial.role == "train" else "the trial"
     text = f"The weights of {whose} {trial.id} after {images_seen:,} images: {configuration(trial)}."
-    return _prose(
-        text, "The scores are from the validation set, and those named test from the test set.", state.get("reason")
-    )
+    return _prose(text, "The scores are from the validation set.", state.get("reason"))
 
 
 def _prose(*paragraphs: str | None) -> str:

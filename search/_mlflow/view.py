@@ -31,6 +31,7 @@ def order_of(state: SweepState, trial: Trial) -> str:
         trial.status == "running",
         trial.status == "finished" and not trial.rerun_of,
         not trial.rerun_of,
+        trial.rerun_of == state.get("best"),
         True,
     )
     return f"{groups.index(True)}-{trial.number:05}"

@@ -24,7 +24,6 @@ from search._store.metrics import ACCURACIES, curve_of, metric_of
 Summaries = Mapping[str, Mapping[str, float | None]]
 """Final metrics, by trial id and then by name."""
 
-_SCORES = (*ACCURACIES, "test_map50", "test_map50_95")
 _RUN_STATUS = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -68,7 +67,7 @@ class RunWriter(ABC):
         database = self._database
         for trial in database.trials:
             # The scores are sent again: MLflow may hold those of an attempt that was lost with the head node.
-            keys = (*_SCORES, "noise_scale")
+            keys = (*ACCURACIES, "noise_scale", "test_map50", "test_map50_95")
             values = {**summaries[trial.id], **{key: getattr(trial, key) for key in keys}}
             values |= {metric_of(curve_of(name)): value for name, value in trial.metrics.items()}
             self._runs[trial.id].send_summaries(values, trial.images_seen, time.time())
@@ -187,7 +186,7 @@ class SweepWriter(RunWriter):
     def _scored(self, summaries: Summaries) -> tuple[Trial, int, dict[str, float]]:
         state = self._database.state
         trial = self._database.trial(state.get("best_weights_of") or state["best"] or "")
-        return trial, trial.images_seen, {key: x for key in _SCORES if (x := getattr(trial, key)) is not None}
+        return trial, trial.images_seen, {key: x for key in ACCURACIES if (x := getattr(trial, key)) is not None}
 
     def _save_view(self, key: str, value: str) -> None:
         try:
@@ -252,7 +251,7 @@ class TrainingWriter(RunWriter):
         [trial] = self._database.trials
         images_seen = summaries[trial.id]["best_images_seen"]
         best = next(each for each in trial.evaluations if each["images_seen"] == images_seen)
-        return trial, int(best["images_seen"]), {key: best[key] for key in _SCORES if key in best}
+        return trial, int(best["images_seen"]), {key: best[key] for key in ACCURACIES if key in best}
 
     def _read_run(self) -> None:
         [trial] = self._database.trials
