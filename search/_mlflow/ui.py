@@ -82,7 +82,9 @@ def _with_preferences(app: ASGIApp, preferences: Mapping[str, object]) -> ASGIAp
 
     script = _SCRIPT.format(htmlsafe_json_dumps({key: json.dumps(value) for key, value in preferences.items()}))
     page = (
-        Path(server.app.static_folder, "index.html").read_text(encoding="utf-8").replace("</head>", f"{script}</head>")
+        Path(str(server.app.static_folder), "index.html")
+        .read_text(encoding="utf-8")
+        .replace("</head>", f"{script}</head>")
     )
 
     async def with_script(scope: Scope, receive: Receive, send: Send) -> None:

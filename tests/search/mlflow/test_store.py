@@ -131,7 +131,7 @@ def test_a_store_that_is_removed_in_a_run_is_filled_again_with_one_warning(
     assert not [entry for entry in caplog.records if entry.exc_info]
     assert set(active_runs(project / SWEEP)) == run_ids(project / SWEEP)
     assert load_model(project / SWEEP).metadata.run_id in run_ids(project / SWEEP)
-    assert len(list(project.glob("mlruns/artifacts/*/artifacts/best.weights"))) == 1
+    assert len(list(project.glob("mlruns/artifacts/*/artifacts/best.weights"))) == 2  # The parent's and the winner's.
 
 
 def test_the_printed_remedy_restores_a_deleted_experiment(instant, project, tmp_path, capsys):
