@@ -12,9 +12,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 USER = "team"
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="yolosweep", charset="UTF-8"'}
-# MLflow's searches are POST requests. Its GraphQL schema has nothing that writes.
-_SEARCH = re.compile(
-    r"/graphql|/(ajax-)?api/2\.0/mlflow/((runs|experiments|logged-models)/search|experiments/search-datasets)"
+# These POST requests only read, as does all of MLflow's GraphQL schema.
+_READING = re.compile(
+    r"/graphql|/(ajax-)?api/2\.0/mlflow/"
+    r"((runs|experiments|logged-models)/search|experiments/search-datasets|artifacts/presigned-download-url)"
 )
 _READ_ONLY = {"error_code": "PERMISSION_DENIED", "message": "yolosweep ui --host serves the runs read-only."}
 
@@ -27,7 +28,7 @@ def behind_login(app: ASGIApp, password: str) -> ASGIApp:
         if not secrets.compare_digest(dict(scope["headers"]).get(b"authorization", b""), expected):
             answer = PlainTextResponse("Log in with the user and password of yolosweep ui --host.", 401, _CHALLENGE)
         elif not (
-            scope["method"] in ("GET", "HEAD") or (scope["method"] == "POST" and _SEARCH.fullmatch(scope["path"]))
+            scope["method"] in ("GET", "HEAD") or (scope["method"] == "POST" and _READING.fullmatch(scope["path"]))
         ):
             answer = JSONResponse(_READ_ONLY, 403)
         # MLflow refuses a search from any origin but localhost. Without this header, it also admits no other site.

@@ -81,11 +81,8 @@ def _with_preferences(app: ASGIApp, preferences: Mapping[str, object]) -> ASGIAp
     from mlflow import server
 
     script = _SCRIPT.format(htmlsafe_json_dumps({key: json.dumps(value) for key, value in preferences.items()}))
-    page = (
-        Path(str(server.app.static_folder), "index.html")
-        .read_text(encoding="utf-8")
-        .replace("</head>", f"{script}</head>")
-    )
+    index = Path(str(server.app.static_folder), "index.html")
+    page = index.read_text(encoding="utf-8").replace("</head>", f"{script}</head>")
 
     async def with_script(scope: Scope, receive: Receive, send: Send) -> None:
         answer = HTMLResponse(page, headers=_HEADERS) if scope["path"] == "/" else app

@@ -181,7 +181,10 @@ def test_a_team_must_log_in_and_can_only_read(browser, demo, tmp_path, monkeypat
             tab.page.goto(link)
             shows_the_winner_first(tab.page, demo)
             tab.page.get_by_role("link", name=re.compile(f"^{demo.best['id']}")).click()
-            tab.page.get_by_text(demo.result["reason"][:20]).first.wait_for()
+            tab.page.get_by_role("tab", name="Artifacts").click()
+            tab.page.get_by_text("best.cfg").click()
+            tab.page.get_by_text("max_batches").first.wait_for()
+            assert not [error for error in tab.errors if "403" in error]
 
 
 def test_names_stay_text_and_the_winner_and_baseline_of_30_trials_are_drawn(tab, link, demo, odd, tmp_path):
