@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from mlflow import MlflowClient
-from mlflow.entities import DatasetInput, Metric, Param, Run, RunTag
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from search._store.database import Point
@@ -50,8 +50,15 @@ class TrackedRun:
         self._steps: set[tuple[str, int]] | None = None
         """The metric keys and steps that the run had in MLflow before the first points were sent."""
 
+    @property
+    def tags(self) -> Mapping[str, str]:
+        return self._tags
+
     def has_ended(self, status: str, unix_time: float) -> bool:
         return self._status_and_end == (status, milliseconds(unix_time))
+
+    def has_metric(self, key: str) -> bool:
+        return key in self._latest
 
     def send(self, params: Mapping[str, str], tags: Mapping[str, str], points: list[Point] | None = None) -> None:
         """Sends the params, tags and points that the run lacks. `points` are all of the trial's, in recorded order."""
@@ -89,6 +96,18 @@ class TrackedRun:
                 if not lacks_endpoint(error):  # Servers before 2.4 hold no datasets.
                     raise
             self._has_inputs = True
+
+    def send_model_scores(self, model_id: str, scores: Mapping[str, float], since: int, dataset: Dataset) -> None:
+        """Gives a logged model the `scores` that the run has at the step `since`, or a correction after it.
+
+        A model's metric is always a run's too. So we send the run's own point again, which MLflow stores only once.
+        """
+        metrics = []
+        for key, value in scores.items():
+            equal = (m for m in self._client.get_metric_history(self.id, key) if m.step >= since and m.value == value)
+            if point := min(equal, key=lambda metric: metric.step, default=None):
+                metrics.append(Metric(key, value, point.timestamp, point.step, model_id, dataset.name, dataset.digest))
+        self._client.log_batch(self.id, metrics)
 
     def set_status(self, status: str, unix_time: float | None) -> None:
         if unix_time is None:
