@@ -13,7 +13,6 @@ from search._core.formatting import rough_duration
 from search._policy.seeds import Seeds
 from search._policy.time_left import count_reruns_due, time_left
 from search._report import terminal
-from search._report.diagnosis import Finding
 from search._report.terminal import progress
 from search._store.database import SweepDatabase
 from tests.search.builders import plan_of, trial
@@ -92,6 +91,17 @@ def test_a_terminal_gets_a_table_of_the_running_trials_that_fits(plan, database_
     assert re.search(r"and 1 more\n\d of 7 trials ended, a predicted .* left\nBest so far t000, mAP@0.5 0.800", frame)
 
 
+@pytest.mark.parametrize(("count", "is_whole"), [(1, True), (2, False)])
+def test_the_live_table_shows_as_much_of_the_params_as_fits(plan, database_of, screen, monkeypatch, count, is_whole):
+    monkeypatch.setenv("LINES", "13")
+    params = {"cfg": "[b]a\x1b.cfg"} | {f"param_{number}": 0.125 for number in range(9)}
+    with terminal.ProgressDisplay(plan, database_of(*(begun(f"t00{n}", params=params) for n in range(count)))).shown():
+        pass
+    frame = screen().rpartition("\ntrial ")[2]
+    assert frame.count(r": cfg [b]a\x1b.cfg, param_0 0.125") == count
+    assert ("param_8 0.125" in frame, "…" in frame) == (is_whole, not is_whole)
+
+
 @pytest.mark.parametrize("live", [False, True])
 def test_events_and_frames_do_not_read_every_trial(plan, tmp_path, monkeypatch, request, live):
     if live:
@@ -162,19 +172,6 @@ def test_names_cannot_command_the_terminal(tmp_path, capsys):
     shown = capsys.readouterr()
     assert shown.out.startswith(r"Sweep =[red]é\x1b]0;x\x07\r\x9b: up to")
     assert shown.err == "warning: a\\x1b[2J\tb\n"
-
-
-def test_findings_come_with_their_trials_evidence_and_remedy(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "60")
-    names = tuple(f"t00{number}" for number in range(9))
-    fault = Finding(kind="a", title="Slow", trials=names, evidence="It waited. " * 6, remedy="Feed it.")
-    terminal.show_findings([])
-    terminal.show_findings([fault, replace(fault, title="Near", evidence="It ran.", remedy="Good.", is_fault=False)])
-    assert capsys.readouterr().out.splitlines() == [
-        *("", "Diagnosis", "- Slow (t000, t001, t002, t003, t004 and 4 more)"),
-        *("    It waited. It waited. It waited. It waited. It waited.", "    It waited.", "    Remedy: Feed it."),
-        *("- Near", "    It ran.", "    Good."),
-    ]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from search._core.formatting import last_line
 from search._core.metric import any_number
 from search._core.trial import MEMORY_SHARE, Trial
 from search._policy.ranking import objective
-from search._report.html.view import View
+from search._report.view import View
 
 _ROUNDING = 5e-10
 
@@ -60,17 +60,22 @@ def _beaten_reference(view: View, trial: Trial) -> str | None:
         return "no reruns to compare"
     if view.goal.optimize == "map":
         return f"{_worse(view, view.goal.score.sign * view.verdict['metric_delta'])} in reruns"
-    return f"{_more(view.verdict['gain'])} {view.cost[1]} in reruns"
+    return f"{view.verdict['gain']:.2f}× the {view.cost[1]} in reruns"
 
 
 def _lost_in_search(view: View, trial: Trial) -> str | None:
-    if not view.qualifies(trial):
+    if not view.qualifies(trial) and not (view.goal.optimize == "map" and view.best):
         return f"{_gap(view, view.ranking.shortfall(trial))} {_short(view)}"
     if trial.exceeds_memory_limit:
         return f"over {MEMORY_SHARE:.0%} of the GPU"
     if view.best is None:
         return None
     ours, theirs = (objective(each, view.projections, view.goal) for each in (trial, view.best))
+    score = view.goal.score
+    if view.goal.optimize == "map":
+        ours, theirs = (
+            None if (x := view.mean_score(each)) is None else -score.sign * x for each in (trial, view.best)
+        )
     if view.goal.optimize == "map" and view.goal.limit:
         ours, theirs = (-view.goal.limit if each is None else each for each in (ours, theirs))
         return _worse(view, ours - theirs) if ours > theirs else "not confirmed by reruns"
@@ -78,7 +83,7 @@ def _lost_in_search(view: View, trial: Trial) -> str | None:
         return "not timed"
     if view.goal.optimize != "map" and ours > theirs:
         return f"{_more(ours / theirs)} {view.cost[1]}"
-    gap = view.goal.score(view.best) - view.goal.score(trial)
+    gap = ours - theirs if view.goal.optimize == "map" else score(view.best) - score(trial)
     if ours < theirs or (gap < 0 and view.best is not view.baseline):
         return "not confirmed by reruns"
     return _worse(view, gap) if gap > 0 else "a tie"
@@ -86,7 +91,7 @@ def _lost_in_search(view: View, trial: Trial) -> str | None:
 
 def _more(ratio: float) -> str:
     if ratio >= 2:
-        return f"{ratio:.1f}× the"
+        return f"{ratio:.2f}× the"
     return f"{ratio - 1:.0%} more" if ratio >= 1.01 else "under 1% more"
 
 
@@ -102,4 +107,4 @@ def _worse(view: View, gap: float) -> str:
 
 
 def _short(view: View) -> str:
-    return "short" if view.goal.score.sign > 0 else "too high"
+    return "below the limit" if view.goal.score.sign > 0 else "above the limit"
