@@ -23,12 +23,12 @@ from benchmarks.speed.native import only_rank
 from search._core.domains import Span
 from search._core.hardware import Hardware, Node
 from search._plan.build import make_plan
+from search._plan.params import with_effective_params
 from search._plan.plan import Plan
 from search._plan.resumed_inputs import stored_inputs
 from search._policy.space import Candidate
 from search._store.database import SweepDatabase
 from trainers._api.messages import Evaluated, Progress
-from trainers._api.params import Params
 from trainers._api.trainer import WorkerContext
 
 _FIRST_SEED = 10_000
@@ -63,9 +63,8 @@ def _candidate(plan: Plan, trial: optuna.Trial) -> Candidate:
             values[name] = trial.suggest_categorical(name, domain)
     [layout] = space.layouts
     settings = space.variants(layout.global_batch, trial.suggest_categorical("optimizer", space.optimizers), 1)[0]
-    params = Params({name: value for name, value in values.items() if not plan.trainer.ignores(name, settings)})
     lr_factor = trial.suggest_float("lr_factor", space.lr_factor.low, space.lr_factor.high, log=True)
-    return Candidate(layout, lr_factor, replace(settings, params=params))
+    return Candidate(layout, lr_factor, with_effective_params(plan.trainer, settings, values))
 
 
 def _pick(plan: Plan, sampler: optuna.samplers.BaseSampler, train: _Trainings, seconds: float) -> tuple[Candidate, int]:

@@ -28,7 +28,7 @@ def collect_additions(folder: Path, database: SweepDatabase) -> bool:
 def candidate_of(addition: Addition, plan: Plan) -> Candidate:
     """The trial warms up as the search's trials of its batch do, unless that would override one of its params."""
     layout, optimizer, length = Layout(**addition.layout), addition.optimizer, addition.length_factor
-    settings = plan.space.variants(layout.global_batch, optimizer, length)[0]
+    settings = replace(plan.space.variants(layout.global_batch, optimizer, length)[0], params=Params(addition.params))
     if any(plan.trainer.ignores(name, settings) for name in addition.params):
-        settings = Settings(optimizer=optimizer, length_factor=length)
-    return Candidate(layout, addition.lr_factor, replace(settings, params=Params(addition.params)), "add")
+        settings = Settings(optimizer=optimizer, length_factor=length, params=settings.params)
+    return Candidate(layout, addition.lr_factor, settings, "add")

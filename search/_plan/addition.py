@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 
-import yaml
-
 from search._core.domains import as_value
 from search._core.hardware import count_ranks
 from search._core.state import SweepState
 from search._plan.inputs import Inputs
-from search._plan.params import checked, model_fingerprints
+from search._plan.params import model_fingerprints, typed
 from search._store.requests import Addition
 from trainers._api.messages import Layout
-from trainers._api.params import BadParam, Value
+from trainers._api.params import BadParam, Params, Value
 from trainers._api.settings import Optimizer, Settings
 from trainers._api.trainer import Trainer
 from trainers._io.errors import InputError, bad_input, suggestion
+from trainers._io.yaml import parse_value
 
 _LAYOUT_KEYS = ("gpus", "global_batch", "subdivisions")
 _KEYS = (*_LAYOUT_KEYS, "learning_rate", "lr_factor", "optimizer", "length_factor")
@@ -36,7 +35,7 @@ def read_addition(assignments: Sequence[str], inputs: Inputs, state: SweepState)
     lr_factor = _number(written, "lr_factor", _number(written, "learning_rate", rule) / rule)
     if optimizer == "recipe" and lr_factor > baseline.max_lr_factor:
         raise _refusal(written, rates, "the trainer accepts no rate so high", "Give a lower one")
-    params, usual = _params(written, trainer, Settings(optimizer=optimizer))
+    params, usual = _params(written, trainer, optimizer)
     models = model_fingerprints(trainer, [params["cfg"]] if "cfg" in params else [])
     return Addition(vars(layout), lr_factor, optimizer, length, params, usual, models)
 
@@ -60,8 +59,8 @@ def _refusal(written: dict[str, str], keys: Sequence[str], cause: str, remedy: s
 
 def _value(written: dict[str, str], key: str) -> Value:
     try:
-        return as_value(yaml.safe_load(written[key]))
-    except (yaml.YAMLError, ValueError):
+        return as_value(parse_value(written[key], key)[0])
+    except (InputError, ValueError):
         raise _refusal(written, [key], "is not a single value", "Give one number, true or false") from None
 
 
@@ -110,29 +109,41 @@ def _length(written: dict[str, str], trainer: Trainer, state: SweepState) -> flo
     return trainer.resized(max(1, round(length * whole))).images / whole if trainer.epoch else length
 
 
-def _params(written: dict[str, str], trainer: Trainer, settings: Settings) -> tuple[dict[str, Value], dict[str, Value]]:
+def _params(
+    written: dict[str, str], trainer: Trainer, optimizer: Optimizer
+) -> tuple[dict[str, Value], dict[str, Value]]:
     """Returns the params that differ from the recipe, and the recipe's values of those."""
-    params, usual = {}, {}
+    given, usual = {}, {}
     names = [key for key in written if key not in _KEYS]
     for name in names:
         try:
-            recipe_value = trainer.tunable(name).recipe_value
+            tunable = trainer.tunable(name, names)
         except BadParam as error:
             hint = "" if "did you mean" in error.cause else suggestion(name, _KEYS)
             remedy = f"The keys are {', '.join(_KEYS)} and the recipe's other settings"
             raise _refusal(written, [name], error.cause + hint, remedy) from None
         try:
-            given = written[name] if isinstance(recipe_value, str) else _value(written, name)
-            [value] = checked(trainer, name, (given,)).ends
+            given[name] = typed(name, _param_value(written, name, tunable.recipe_value), tunable)
         except BadParam as error:
             raise _refusal(written, [name], error.cause, error.remedy) from None
-        if trainer.ignores(name, settings):
-            raise _refusal(written, [name, "optimizer"], f"this optimizer ignores {name}", "Leave out one of them")
-        if value != recipe_value:
-            params[name], usual[name] = value, recipe_value
+        if given[name] != tunable.recipe_value:
+            usual[name] = tunable.recipe_value
+    params = Params({name: given[name] for name in usual})
     try:
-        if params:
-            trainer.with_params(params)
+        if params:  # They are checked together, since one may need another.
+            trainer.with_params(given)
     except BadParam as error:
         raise _refusal(written, names, error.cause, error.remedy) from None
-    return params, usual
+    for name in names:
+        if trainer.ignores(name, Settings(params=params)):
+            cause = f"{name} has no effect beside this trial's other settings"
+            raise _refusal(written, names, cause, "Leave it out, or give the setting that switches it on")
+        if trainer.ignores(name, Settings(optimizer=optimizer, params=params)):
+            raise _refusal(written, [name, "optimizer"], f"this optimizer ignores {name}", "Leave out one of them")
+    return dict(params), usual
+
+
+def _param_value(written: dict[str, str], name: str, recipe_value: Value) -> Value:
+    """A text is taken as it is written, except that quotes around it are removed as `--set` removes them."""
+    is_plain_text = isinstance(recipe_value, str) and not written[name].startswith(("'", '"'))
+    return written[name] if is_plain_text else _value(written, name)

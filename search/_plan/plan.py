@@ -286,7 +286,7 @@ class Plan:
         )
 
     def speed_params(self, params: Mapping[str, Value]) -> Params:
-        return Params({name: value for name, value in params.items() if self.trainer.tunable(name).changes_speed})
+        return Params({name: x for name, x in params.items() if self.trainer.tunable(name, params).changes_speed})
 
     def _model(self, params: Params) -> dict[str, Value]:
         known = {}

@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import partial
 
 from search._core.trial import Trial
+from search._plan.params import with_effective_params
 from search._plan.plan import Plan
 from search._policy.hints import Hint
 from search._policy.space import SAFE_MICRO_BATCH, Candidate, trainings_of
 from trainers._api.messages import Layout
-from trainers._api.params import Params, Value
+from trainers._api.params import Value
 from trainers._api.settings import Optimizer
 from trainers._io.errors import InputError
 
@@ -106,11 +107,10 @@ def _built(
     values: Mapping[str, Value],
 ) -> Candidate | None:
     """Returns the candidate on the best layout that has room for it, or None if it cannot be trained or cannot win."""
-    settings, trainer = plan.space.variants(batch, optimizer, length)[0], plan.trainer
-    changed = (name for name, value in values.items() if value != plan.recipe_params[name])
-    params = Params({name: values[name] for name in changed if not trainer.ignores(name, settings)})
+    changed = {name: value for name, value in values.items() if value != plan.recipe_params[name]}
+    settings = with_effective_params(plan.trainer, plan.space.variants(batch, optimizer, length)[0], changed)
     try:
-        trainer = plan.trainer_for(params)
+        trainer = plan.trainer_for(params := settings.params)
     except InputError:  # Each value is valid by itself, but they do not go together.
         return None
     cost, safe = plan.cost(()), min(SAFE_MICRO_BATCH, plan.baseline.layout.micro_batch)
@@ -124,4 +124,4 @@ def _built(
         if speed.fits(layout, params) and plan.is_in_time(layout, work)
     ]
     layout = min(layouts, key=lambda x: (x.micro_batch < safe, x not in listed, cost(x)), default=None)
-    return plan.space.nearest(Candidate(layout, lr_factor, replace(settings, params=params))) if layout else None
+    return plan.space.nearest(Candidate(layout, lr_factor, settings)) if layout else None

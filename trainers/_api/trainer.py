@@ -233,8 +233,11 @@ class Trainer(ABC):
         """Yields a message, with file and line, for each difference between the recipe and its earlier `text`."""
 
     @abstractmethod
-    def tunable(self, name: str) -> Tunable:
-        """Describes a param of the recipe. Raises `BadParam` if it is unknown, or if no trial would honour it."""
+    def tunable(self, name: str, beside: Collection[str] = ()) -> Tunable:
+        """Describes a param of the recipe. Raises `BadParam` if it is unknown, or if no trial would honour it.
+
+        `beside` names the params that are set together with this one, apart from the searched ones.
+        """
 
     @abstractmethod
     def with_params(self, params: Mapping[str, Value]) -> Self:

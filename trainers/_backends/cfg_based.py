@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -112,8 +112,8 @@ class CfgTrainer(Trainer):
                 if was != value and not self._was_ignored(old, key):
                     yield located(now.path, new.line_of(key), changed(key, was, value))
 
-    def tunable(self, name: str) -> Tunable:
-        return self._params.tunable(name)
+    def tunable(self, name: str, beside: Collection[str] = ()) -> Tunable:
+        return self._params.tunable(name, beside)
 
     def with_params(self, params: Mapping[str, Value]) -> Self:
         cfg, written = self._params.edited(params), str(params.get(MODEL, self.param_context.cfg))

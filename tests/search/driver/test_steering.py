@@ -66,6 +66,27 @@ def test_an_added_trial_runs_exactly_as_asked_beyond_the_budget_and_however_near
     assert (first["params"], second["origin"]) == ({"decay": 0.0005, "flip": True}, "add")
 
 
+@pytest.mark.parametrize(
+    ("assignments", "batch", "params"),
+    [
+        ("global_batch=064 burn_in=010", 64, {"burn_in": 10}),
+        ("steps='100,200'", 16, {"steps": "100,200"}),
+        ("mosaic_bound=1 mosaic=1", 16, {"mosaic": True, "mosaic_bound": True}),
+        ("global_batch=64 policy=exp gamma=0.99", 64, {"policy": "exp", "gamma": 0.99}),
+    ],
+)
+def test_added_values_are_read_as_in_a_sweep_file_and_together(steered, tmp_path, assignments, batch, params):
+    sweep = steered()
+    finish(sweep.controller, sweep.controller.start_next(), 0.8)
+    assert main(["add", str(tmp_path), *assignments.split()]) == 0
+    sweep.controller.tick()
+    finish(sweep.controller, trial := sweep.controller.start_next(), 0.9)
+    sweep.results.conclude()
+    assert (trial.global_batch, trial.params) == (batch, params)
+    # Only a param of the warm-up keeps a larger batch from the search's own.
+    assert (trial.warmup_updates is not None) == ("gamma" in params)
+
+
 def test_an_added_trial_takes_none_of_the_searchs_trials(steered, tmp_path):
     sweep = steered(trials=3)
     assert main(["add", str(tmp_path), "hue=0.2"]) == 0
@@ -89,6 +110,10 @@ def test_an_added_trial_takes_none_of_the_searchs_trials(steered, tmp_path):
         ("learning_rate=0.1 lr_factor=2", "both set the learning rate"),
         ("optimizer=lion", "Give sgd or"),
         ("optimizer=muon momentum=0.5", "ignores momentum"),
+        ("mosaic=0 mosaic_bound=1", "mosaic_bound has no effect beside"),
+        ("policy=poly steps=100,200", "steps has no effect beside"),
+        ("policy=exp", "needs gamma"),
+        ("global_batch=1:04", "must be a whole number"),
         ("hue=[0,1]", "is not a single value"),
         ("hue=0 hue=0.2", "given twice"),
     ],

@@ -186,6 +186,25 @@ def test_a_param_that_every_searched_optimizer_ignores_is_refused(tmp_path):
         plan_of(tmp_path, "search: {optimizer: muon, params: {burn_in: [10, 20]}}")
 
 
+def test_a_param_acts_and_is_shown_only_where_another_switches_it_on(tmp_path):
+    search = f"{ONE_LAYOUT}, {ONE_RATE}, params: {{mosaic: [0, 1], mosaic_bound: [0, 1]}}"
+    plan = plan_of(tmp_path, f"search: {{{search}}}\ngoal: {{optimize: map}}\nbudget: {{trials: 6, confirm_seeds: 0}}")
+    shown = [published(each, state_of(plan))["params"] for each in swept(plan, usual_speed, lambda trial: 0.5).trials]
+    assert sorted(shown, key=lambda each: sum(each.values())) == [
+        {"mosaic": False},
+        {"mosaic": True, "mosaic_bound": False},
+        {"mosaic": True, "mosaic_bound": True},
+    ]
+
+
+@pytest.mark.parametrize(
+    "params", ["mosaic: [0], mosaic_bound: [0, 1]", "policy: [poly, constant], scales: ['.1,.1', '.2,.2']"]
+)
+def test_a_param_that_no_searched_value_switches_on_is_refused(tmp_path, params):
+    with pytest.raises(InputError, match="no effect with any of the searched values of the other params"):
+        plan_of(tmp_path, f"search: {{params: {{{params}}}}}")
+
+
 def test_numbers_are_read_as_people_write_them(tmp_path):
     params = plan_of(
         tmp_path, "search: {params: {decay: {low: 1e-5, high: 1E-3, log: yes}, hue: [0, 1e-1]}}"

@@ -256,6 +256,41 @@ def test_an_interrupted_program_may_save_and_goes_on_from_its_own_folder(tmp_pat
     assert only(third, Progress)[-1].images_per_s
 
 
+SAVING_AT_THE_END = """
+    saved = os.path.join(trial["folder"], "saved")
+    start = int(open(saved).read()) if os.path.exists(saved) else 0
+    print("from", start)
+    for seen in range(start, images + 1, 250):
+        time.sleep(0.06)
+        report(seen, accuracy=seen)
+    open(saved, "w").write(str(images + PAST_THE_END))
+"""
+
+
+@pytest.mark.parametrize("past_the_end", [0, 1], ids=["reports its end again", "reports nothing more"])
+def test_a_program_that_ended_before_its_speed_was_saved_starts_again(tmp_path, past_the_end):
+    program = SAVING_AT_THE_END.replace("PAST_THE_END", str(past_the_end))
+    subject, folder = Program(tmp_path, program), tmp_path / "t000"
+    list(subject.train())  # The driver is killed, and saves none of this.
+    for number in (1, 2):
+        lines = (folder / "report.jsonl").read_text()
+        reports = list(subject.train())
+        assert isinstance(reports[-1], Finished) and only(reports, Progress)[-1].images_per_s
+        assert only(reports, Files)[-1].contents == {"log.txt": b"from 0\n"}
+        aside = folder / f"untimed{number}"
+        assert (aside / "output" / "saved").exists() and (aside / "report.jsonl").read_text().startswith(lines)
+        assert (aside / "log.txt").read_text() == f"from {1000 + past_the_end}\n"
+
+
+def test_a_program_that_can_never_be_timed_starts_again_only_once_and_earns_no_retry(tmp_path):
+    subject, first, second = Program(tmp_path, "report(250, accuracy=1)"), [], []
+    with pytest.raises(ProgramError, match="ended at 250"):
+        first.extend(subject.train())
+    with pytest.raises(ProgramError, match="ended at 250"):
+        second.extend(subject.train(only(first, Checkpoint)[-1].content))
+    assert (only(second, Checkpoint), len(list(tmp_path.glob("t000/untimed*")))) == ([], 1)
+
+
 def test_a_profile_is_brief_and_has_an_empty_folder_and_the_recipes_rate(tmp_path, monkeypatch):
     monkeypatch.setattr(command_trial, "_PROFILE_S", 1.0)
     program = """

@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 
+from search._plan.params import with_effective_params
 from tests.backends import MODEL, needs_ultralytics, only, spec_for, trainer_of
 from tests.trainers.backends.test_cfg_params import final_weights, refusal
 from tests.ultralytics_models import arguments_of, defaults, native_trainer, network_of
@@ -148,3 +149,8 @@ def test_params_give_the_trainer_of_the_edited_sweep_file_and_ask_once_per_model
     assert fingerprints[0] != fingerprints[1] == edited.model_fingerprint("small.yaml")
     assert "covers all 4 layers" in refusal(usual.with_params, {"cfg": "./small.yaml", "freeze": 4})
     assert len(asked) == 1
+
+
+def test_of_two_params_that_switch_each_other_off_one_is_kept():
+    trainer = native_trainer(images=4, epochs=3, batch=4, nbs=4, close_mosaic=1)
+    assert with_effective_params(trainer, Settings(), {"mosaic": 0.0, "close_mosaic": 3}).params == {"close_mosaic": 3}

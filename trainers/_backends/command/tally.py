@@ -29,7 +29,7 @@ class Tally:
         self._scored: int | None = None
         """The image count at which the goal's metric was last reported."""
         self.seen = 0
-        self._saved = meters.images_seen
+        self.saved = meters.images_seen
         self._unsent: dict[str, float] = {}
         self._has_begun = self._is_untimed = False
         self._sent = self._sent_score = -self._images
@@ -115,8 +115,8 @@ class Tally:
 
     def checkpoint(self) -> Iterator[Checkpoint]:
         """Saves the measurements. The driver takes a checkpoint for progress, so none repeats an earlier count."""
-        if self._meters.images_seen > self._saved:
-            self._saved, self._is_save_due = self._meters.images_seen, False
+        if self._meters.images_seen > self.saved:
+            self.saved, self._is_save_due = self._meters.images_seen, False
             yield checkpoint_of(b"", self._meters.state())
 
     def _due(self, is_scored: bool, has_other_names: bool) -> Iterator[Report]:

@@ -6,13 +6,14 @@ import os
 import shlex
 import socket
 import tempfile
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import NoReturn, Self
 
-from trainers._api.messages import Baseline, Files, Layout, Report, Scope, TrialSpec
+from trainers._api.messages import Baseline, Checkpoint, Files, Layout, Report, Scope, TrialSpec
 from trainers._api.params import BadParam, Tunable, Value
 from trainers._api.schedule import Schedule
 from trainers._api.trainer import Capabilities, TrainCommand, Trainer, WinnerConfig, WorkerContext
@@ -31,7 +32,7 @@ from trainers._backends.command.environment import (
 from trainers._backends.command.process import Process
 from trainers._backends.command.recipe import BUILT_IN, Recipe, how_to_pass, near_miss, read_recipe, read_speed_params
 from trainers._backends.command.report_file import ReportFile
-from trainers._backends.command.trial import Run, RunSetup
+from trainers._backends.command.trial import NothingToTime, Run, RunSetup
 from trainers._backends.command.words import find_program
 from trainers._backends.external.meters import ExternalMeters
 from trainers._backends.visible_gpus import gpu_variables
@@ -120,6 +121,17 @@ def _warnings(file: YamlFile, recipe: Recipe) -> Iterator[str]:
             yield at_command(f"there is no '{word}' in the sweep file's folder, from which the command runs")
 
 
+def _set_aside(folder: Path, log: Files) -> None:
+    """Moves what the program wrote in a trial's folder to a new `untimed<N>` in it, and adds its log."""
+    aside = next(path for number in count(1) if not (path := folder / f"untimed{number}").exists())
+    aside.mkdir()
+    for name, content in log.contents.items():
+        (aside / name).write_bytes(content)
+    for name in (_REPORT_FILE, _OUTPUT):
+        with suppress(FileNotFoundError):
+            (folder / name).rename(aside / name)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Command(Trainer):
     recipe: Recipe
@@ -152,7 +164,7 @@ class Command(Trainer):
         untold = next((name for name in needed if not recipe.gets(name)), None)
         return untold and f"the command has no {{{untold}}}, so the program could not follow another layout"
 
-    def tunable(self, name: str) -> Tunable:
+    def tunable(self, name: str, beside: Collection[str] = ()) -> Tunable:
         own = self.recipe.own
         if name in BUILT_IN:
             remedy = f"Use search.{_SEARCHED_AS[name]}" if name in _SEARCHED_AS else "Remove it"
@@ -189,9 +201,20 @@ class Command(Trainer):
     def train(
         self, spec: TrialSpec, context: WorkerContext, checkpoint: bytes | None = None
     ) -> Generator[Report, None, None]:
-        with self._running(spec, context, checkpoint) as (run, inputs):
-            yield inputs
-            yield from run.train()
+        """If a retry leaves nothing to time, the trial starts again in an empty folder."""
+        try:
+            with self._running(spec, context, checkpoint) as (run, inputs):
+                yield inputs
+                yield from run.train()
+        except NothingToTime as ended:
+            assert spec.folder
+            _set_aside(spec.folder, run.log())
+            with self._running(spec, context, None) as (run, inputs):
+                yield inputs
+                # Each checkpoint renews the trial's retries, so repeating an earlier one could make them endless.
+                for report in run.train():
+                    if not isinstance(report, Checkpoint) or report.images_seen > ended.saved_images:
+                        yield report
 
     def profile(self, spec: TrialSpec, context: WorkerContext, scope: Scope) -> Generator[Report, None, None]:
         spec = replace(spec, learning_rate=self.recipe.learning_rate, folder=None)
@@ -242,7 +265,9 @@ class Command(Trainer):
             meters = stack.enter_context(closing(ExternalMeters(context.gpus, checkpoint)))
             scratch = tempfile.TemporaryDirectory(prefix="trial-", dir=context.scratch, ignore_cleanup_errors=True)
             place = Path(stack.enter_context(scratch))
-            (output := (spec.folder or place) / _OUTPUT).mkdir(parents=True, exist_ok=True)
+            output = (spec.folder or place) / _OUTPUT
+            is_retry = output.exists()
+            output.mkdir(parents=True, exist_ok=True)
             training = self.recipe.values(spec.layout, spec.learning_rate, spec.schedule.images)
             values: dict[str, Value] = training | {"seed": spec.seed, "folder": str(output), "port": free_port()}
             exchange, command = (
@@ -257,6 +282,7 @@ class Command(Trainer):
                 stall_timeout_s=self.stall_timeout_s,
                 only_in_file=self._only_in_file(training),
                 exchange=exchange,
+                is_retry=is_retry,
                 others_mib=meters.used_mib(),
                 checkpoint_wanted=context.checkpoint_wanted,
             )

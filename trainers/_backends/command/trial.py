@@ -40,6 +40,14 @@ _SHOWN_LINES, _SEARCHED_LINES = 15, 100
 _ERROR = re.compile(r"\w(?:Error|Exception)\b|\berror\b", re.IGNORECASE)
 
 
+class NothingToTime(Exception):
+    """A retried program has ended without a speed. It may have found its training done, or nearly so."""
+
+    def __init__(self, saved_images: int) -> None:
+        self.saved_images = saved_images
+        """The image count of the newest checkpoint that the driver has."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunSetup:
     spec: TrialSpec
@@ -51,6 +59,8 @@ class RunSetup:
     only_in_file: list[str]
     """The values that differ from the recipe's and have no placeholder."""
     exchange: Exchange
+    is_retry: bool
+    """True if the program's folder is that of an earlier attempt."""
     others_mib: list[float]
     """The memory that was in use on each GPU before the program started."""
     checkpoint_wanted: threading.Event
@@ -75,13 +85,13 @@ class Run:
                     break
                 # The pruner may stop the trial at a score, so the log is saved first.
                 if isinstance(report, Evaluated) or time.monotonic() - self._logged_at > _LOG_EVERY_S:
-                    yield self._log()
+                    yield self.log()
                 yield report
-        except (ProgramError, OutOfMemory):
-            yield self._log()
+        except (ProgramError, OutOfMemory, NothingToTime):
+            yield self.log()
             raise
         self._process.close()
-        yield self._log()
+        yield self.log()
         yield report
 
     def profile(self) -> Iterator[Report]:
@@ -167,7 +177,10 @@ class Run:
         if complaint := self._tally.complaint():
             if is_profile and self._tally.clock.windows:
                 return
-            raise self._failure(complaint, has_crashed=True)
+            failure = self._failure(complaint, has_crashed=True)
+            if self._setup.is_retry and not self._tally.clock.speed and isinstance(failure, ProgramError):
+                raise NothingToTime(self._tally.saved)
+            raise failure
         yield from self._start()
         yield from self._tally.finish()
         yield Finished(b"")
@@ -201,7 +214,7 @@ class Run:
         last = f"{name} {cause}. Its last output: {telling.strip()}"
         return ProgramError("\n".join([f"The last lines of {name} were:", *shown, last]))
 
-    def _log(self) -> Files:
+    def log(self) -> Files:
         self._logged_at = time.monotonic()
         return Files({"log.txt": "".join(f"{line}\n" for line in self._process.lines()).encode()})
 

@@ -1,7 +1,7 @@
 """The base class of the two trainers whose recipe is Ultralytics' training arguments: native and Ultralytics."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -105,8 +105,8 @@ class ArgumentsTrainer(Trainer):
     network: NetworkFacts
     param_context: ParamContext[tuple[ModelFile, NetworkFacts]] = field(default_factory=ParamContext)
 
-    def tunable(self, name: str) -> Tunable:
-        return self.param_context.tunable if name == MODEL else self._params.tunable(name)
+    def tunable(self, name: str, beside: Collection[str] = ()) -> Tunable:
+        return self.param_context.tunable if name == MODEL else self._params.tunable(name, beside)
 
     def with_params(self, params: Mapping[str, Value]) -> Self:
         """The values go into the recipe as it was resolved, so `optimizer: auto` does not overrule them."""
