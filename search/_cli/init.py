@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from search._cli.project_files import ProjectFiles, find_project
+from search._cli.schema import schema_text
 from search._core.formatting import some_of
 from trainers._io.errors import bad_input
 
@@ -13,6 +14,8 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel has copies of the templates in _templates. In a checkout, the originals are used.
 _TEMPLATES = _PACKAGE / "_templates" if (_PACKAGE / "_templates").is_dir() else _PACKAGE.parent
 _TARGET = "backup/final.weights"
+_SCHEMA = Path("sweep.schema.json")
+_NAMES_THE_SCHEMA = f"# yaml-language-server: $schema={_SCHEMA}\n".encode()
 
 
 def main(demo: bool) -> None:
@@ -23,6 +26,10 @@ def main(demo: bool) -> None:
     found = ProjectFiles({}) if demo else find_project(Path())
     if found.keys:
         contents[Path("sweep.yaml")] = _filled(contents[Path("sweep.yaml")].decode(), found).encode()
+    if not demo:
+        contents[Path("sweep.yaml")] = _NAMES_THE_SCHEMA + contents[Path("sweep.yaml")]
+        if not _SCHEMA.exists():
+            contents[_SCHEMA] = schema_text().encode()
     try:
         for path, content in contents.items():
             if path.exists() and path.read_bytes() != content:
@@ -37,6 +44,8 @@ def main(demo: bool) -> None:
     taken = f", with {', '.join(f'{key}: {value}' for key, value in found.keys.items())}" * bool(found.keys)
     edit = f"Name your {' and '.join(missing)} in it. " * bool(missing)
     print(f"Wrote {' and '.join(sources)}{taken}. {edit}Then: yolosweep run sweep.yaml")
+    if _SCHEMA in contents:
+        print(f"With {_SCHEMA}, an editor can complete and check its keys.")
     if found.others:
         print(f"Also here, and not used: {some_of(found.others)}")
 

@@ -36,7 +36,7 @@ def read_trained(files: Sequence[Path], data: str | None) -> Loaded:
             return _read_pt(path, data)
         case [cfg, weights] if ".pt" not in (cfg.suffix, weights.suffix):
             return _read_cfg(cfg, weights, data)
-    remedy = "Give a cfg and its weights, or only the .pt file of an Ultralytics model, and then any dataset"
+    remedy = "Give a cfg and its weights, or only the .pt file of an Ultralytics model, before any dataset or image"
     raise bad_input(" ".join(map(str, files)), None, "is no model", remedy)
 
 

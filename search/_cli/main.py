@@ -51,10 +51,27 @@ class _Parser(argparse.ArgumentParser):
         super().error(without_addresses(message))  # It quotes a `notify=URL` that lacks its --set.
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when it is asked for, so that no other command waits for that."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:  # type: ignore[override]
+        from importlib import metadata
+
+        installed = next(iter(metadata.distributions(name="yolosweep")), None)
+        print(f"yolosweep {installed.version if installed else '(not installed, so of no known version)'}")
+        parser.exit()
+
+
 def _count(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not '{text}'")
     return int(text)
+
+
+def _score(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and float(text) <= 1):
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, not '{text}'")
+    return float(text)
 
 
 def _bandwidth(text: str) -> float:
@@ -71,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Find the GPU count, batch, subdivisions and learning rate that train a YOLO recipe soonest.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
@@ -135,6 +153,8 @@ def _parser() -> argparse.ArgumentParser:
     init = command("init", "write a sweep.yaml for the project in this folder")
     init.add_argument("--demo", action="store_true", help="write one that runs as it is")
 
+    command("schema", "print the sweep file's JSON Schema, for editors")
+
     check = command("check", "read all of a sweep's input, and train nothing")
     check.add_argument("sweep_file", type=Path, metavar="SWEEP")
     set_flag(check)
@@ -160,9 +180,13 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("sweep_file", type=Path, nargs="?", metavar="SWEEP", help="test the devices that it chooses")
     json_flag(doctor)
 
-    status = command("status", "show how far a sweep has come")
+    status = command("status", "show how far a sweep and its winner's training have come")
     status.add_argument("folder", type=Path, metavar="DIR")
     json_flag(status)
+
+    compare = command("compare", "show sweeps side by side")
+    compare.add_argument("folders", type=Path, nargs="+", metavar="DIR")
+    json_flag(compare)
 
     report = command("report", "write a sweep's report.html and trials.csv")
     report.add_argument("folder", type=Path, metavar="DIR")
@@ -187,6 +211,14 @@ def _parser() -> argparse.ArgumentParser:
     model(evaluate)
     evaluate.add_argument("data", metavar="DATA", help=_DATA)
     json_flag(evaluate)
+
+    predict = command("predict", "draw the objects that weights find in an image")
+    model(predict)
+    predict.add_argument("image", type=Path, metavar="IMAGE")
+    output_flag(predict)
+    predict.add_argument("--data", metavar="DATA", help=f"{_DATA}, for the class names that a cfg lacks")
+    predict.add_argument("--min-score", type=_score, default=0.25, metavar="SCORE", help="default: 0.25")
+    json_flag(predict)
 
     export = command("export", "write weights in another format, and check it against PyTorch")
     model(export)

@@ -1,10 +1,11 @@
-"""`yolosweep status` shows how far a sweep has come, while it runs or afterwards."""
+"""`yolosweep status` shows how far a sweep and its winner's training have come, while it runs or afterwards."""
 
 import json
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+from search._cli.training_status import training_status
 from search._core.config import Budget, Goal
 from search._core.published import published
 from search._driver.relocation import try_to_follow_folder
@@ -15,8 +16,9 @@ from search._policy.perf_model import Profile
 from search._policy.ranking import Workload, rank
 from search._policy.time_left import second_finalist, time_left
 from search._report import terminal
-from search._store.database import SweepDatabase
-from search._store.folder import has_driver, standing
+from search._store.database import FILE_NAME, SweepDatabase
+from search._store.folder import TRAINING, has_driver, standing
+from trainers._io.files import is_file
 
 
 def main(folder: Path, as_json: bool) -> None:
@@ -26,6 +28,11 @@ def main(folder: Path, as_json: bool) -> None:
     with closing(SweepDatabase(folder)) as database:
         sweep = (state := database.state)["sweep"]
         status, trials = (state["status"], database.trials) if alive else standing(folder, database)
+    if "winner" in state:
+        document, text = training_status(folder)
+        terminal.say(json.dumps(document, indent=2) if as_json else text)
+        return
+    training = training_status(folder / TRAINING) if is_file(folder / TRAINING / FILE_NAME) else None
     reason = state.get("reason") if status == state["status"] else "Its driver ended without a word."
     goal = Goal.of(state)
     budget = Budget.model_construct({"trials"} if state["thorough"] else set(), **sweep["budget"])
@@ -54,6 +61,7 @@ def main(folder: Path, as_json: bool) -> None:
             "predicted_time_left_s": left,
             "mlflow": state["mlflow"],
             "trials": [published(trial, state) for trial in trials],
+            "training": training and training[0],
         }
         terminal.say(json.dumps(document, indent=2))
         return
@@ -68,3 +76,5 @@ def main(folder: Path, as_json: bool) -> None:
         terminal.say(reason)
     if status == "interrupted":
         terminal.say("Run the same command again to resume it.")
+    if training:
+        terminal.say(f"\n{training[1]}")

@@ -89,8 +89,8 @@ def test_the_starter_sweep_says_what_to_fill_in(capsys):
     assert main(["init"]) == 0
     assert main(["run", "sweep.yaml"]) == 2
     cfg, data = capsys.readouterr().err.splitlines()
-    assert "sweep.yaml:2: cfg names 'yolov4-tiny.cfg'" in cfg
-    assert "sweep.yaml:3: data names" in data
+    assert "sweep.yaml:3: cfg names 'yolov4-tiny.cfg'" in cfg
+    assert "sweep.yaml:4: data names" in data
 
 
 def test_a_class_name_that_the_locale_lacks_is_escaped(tmp_path, demo_data, monkeypatch):

@@ -1,5 +1,6 @@
 """`train` up to the start of Ray, and then driven by made-up reports."""
 
+import json
 import shutil
 import signal
 from dataclasses import replace
@@ -173,6 +174,45 @@ def test_divergence_is_final_and_keeps_the_snapshots():
         run.controller.check_outcome()
     assert weights() == dict.fromkeys(("best.weights", "last.weights", "snapshots/000000002176.weights"), "first 2176")
     assert (run.started, result_of(TRAINING)["status"]) == (None, "diverged")
+
+
+def status(capsys, folder="out"):
+    capsys.readouterr()
+    assert main(["status", folder, "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert main(["status", folder]) == 0
+    return document, capsys.readouterr().out
+
+
+def test_status_shows_a_training_while_it_runs_after_a_kill_and_at_its_end(capsys):
+    assert status(capsys)[0]["training"] is None
+    with training() as run:
+        score(run, (2176, 0.6), (4288, 0.5))
+        run.controller.receive("t002", progress(4800))
+        document, text = status(capsys)
+    assert (document["status"], document["training"]["status"]) == ("finished", "running")
+    assert document["training"]["predicted_time_left_s"] == pytest.approx(8000 / 100 + 2 * (12800 - 4288) / 4288)
+    assert text.endswith(
+        "4,800 of 12,800 images, a predicted 85 s left\n"
+        "Latest mAP@0.5 0.500, at 4,288 images\nBest mAP@0.5 0.600, at 2,176 images\n"
+    )
+    document, text = status(capsys, "out/train")
+    assert text.startswith("Training of t002: interrupted\n2 GPUs, batch 64") and "`yolosweep train`" in text
+    assert document == status(capsys)[0]["training"]
+    with training() as run:
+        score(run, (12800, 0.8))
+        run.controller.receive("t002", Finished(b"first 12800"))
+        run.results.conclude()
+    document, text = status(capsys, "out/train")
+    assert (document["status"], document["predicted_time_left_s"]) == ("finished", None)
+    assert document["last"] == result_of(TRAINING)["last"] and result_of(TRAINING)["claim"]["text"] in text
+
+
+def test_status_does_not_offer_to_resume_a_diverged_training(capsys):
+    with training() as run:
+        run.controller.receive("t002", Diverged("the loss became NaN"))
+    document, text = status(capsys, "out/train")
+    assert (document["status"], document["reason"]) == ("diverged", "the loss became NaN") and "resume" not in text
 
 
 def test_a_lack_of_memory_costs_no_checkpoint_and_a_crash_is_retried():
