@@ -29,6 +29,7 @@ HOMES = {
     "mlflow": ("search._mlflow.",),
     "torch": ("trainers.", "search._ray.worker"),
     "ultralytics": ("trainers._backends.ultralytics.inside.", "trainers._model.ultralytics_network"),
+    "tensorflow": ("trainers._export.tensorflow_",),
     "pynvml": ("trainers._monitor.",),
 }
 MODULES = {

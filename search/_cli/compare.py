@@ -80,7 +80,7 @@ def _winner(
 
 
 def _column(sweep: _Sweep) -> tuple[dict[str, str | None], ...]:
-    """Returns the cells by row: those of the sweep, the winner's settings, its params, its results and the costs."""
+    """Returns the cells by row: the sweep's, the winner's settings, params, score and other figures, and the costs."""
     document, metric = sweep.document, sweep.metric
     hardware, best, spent = document["hardware"], document["best"], document["spent"] or {}
     about = {
@@ -97,19 +97,20 @@ def _column(sweep: _Sweep) -> tuple[dict[str, str | None], ...]:
         "sweep's cost": _shown(spent.get("trainings"), in_trainings),
     }
     if not best:
-        return about, {"winner": "none" if document["status"] == "finished" else "none yet"}, {}, {}, costs
+        return about, {"winner": "none" if document["status"] == "finished" else "none yet"}, {}, {}, {}, costs
     winner = {"winner": best["id"] + " (baseline)" * (best["role"] == "baseline")}
     settings = {f"  {key}": _shown(best[key], _setting) for key in _SETTINGS}
     params = {f"  params.{name}": _setting(value) for name, value in best["params"].items()}
     source = f"mean of {counted(best['reruns'], 'rerun')}" if best["reruns"] else "one run"
     is_trained = best["status"] != "profiled"
+    score = _shown(best["score"], lambda x: f"{metric.number(x)} ({source if is_trained else 'target'})")
     figures = {
-        metric.label: _shown(best["score"], lambda x: f"{metric.number(x)} ({source if is_trained else 'target'})"),
         "after images": f"{best['images_seen']:,}" if is_trained else None,
         "predicted training time": _shown(best.get("predicted_time_s"), duration),
         "peak memory, MiB": _shown(best["peak_memory_mib"], rounded),
     }
-    return about, winner | settings, params, figures | _verdict(document["verdict"], best["id"], metric), costs
+    verdict = _verdict(document["verdict"], best["id"], metric)
+    return about, winner | settings, params, {metric.label: score}, figures | verdict, costs
 
 
 def _verdict(verdict: Mapping[str, Any] | None, winner: str, metric: Metric) -> dict[str, str | None]:

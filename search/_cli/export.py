@@ -1,15 +1,16 @@
-"""`yolosweep export` writes weights as TorchScript, ONNX or TensorRT, if the result agrees with PyTorch."""
+"""`yolosweep export` writes weights in another format, if the result agrees with PyTorch."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from search._cli.load_model import read_trained
-from search._cli.output_file import write_output
+from search._cli.output_file import write_folder, write_output
 from search._core.errors import SweepError
 from search._core.formatting import counted
 from search._plan.local_hardware import usable_cpus
 from search._report.terminal import say
 from trainers._export.formats import FORMATS, ExportError, require
+from trainers._export.interface import FOLDER_METADATA, size_of
 from trainers._io.errors import InputError
 
 
@@ -33,6 +34,9 @@ def main(files: Sequence[Path], kind: str, data: str | None, out: Path) -> None:
         cause = f"on {checked_on}, {exported.check}"
         raise SweepError(f"{kind} is too far from PyTorch, so nothing was written: {cause}. {remedy}.")
     images = [image for split in dataset.splits.values() for image in split.images] if dataset else []
-    write_output(out, exported.content, [*files, *map(Path, [data, *images] if data else [])])
-    say(f"Wrote {out}: {kind}, {len(exported.content):,} bytes")
+    if isinstance(exported.content, bytes):
+        write_output(out, exported.content, [*files, *map(Path, [data, *images] if data else [])])
+    else:
+        write_folder(out, exported.content, FOLDER_METADATA)
+    say(f"Wrote {out}: {kind}, {size_of(exported.content):,} bytes")
     say(f"Checked against PyTorch on {checked_on}: {exported.check}")

@@ -15,7 +15,7 @@ from trainers._io.errors import InputError, without_addresses
 
 _DATA = "a dataset file or the word demo"
 _READ_THE_WEBHOOK = ("run", "check", "plan")
-_FORMATS = ("torchscript", "onnx", "onnx-fp16", "onnx-int8", "tensorrt")
+_FORMATS = ("torchscript", "onnx", "onnx-fp16", "onnx-int8", "tensorrt", "savedmodel", "graphdef")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -101,8 +101,8 @@ def _parser() -> argparse.ArgumentParser:
         text = "override a key of the sweep file, such as budget.trials=8; repeatable"
         target.add_argument("--set", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help=text)
 
-    def output_flag(target: argparse.ArgumentParser) -> None:
-        target.add_argument("-o", "--out", type=Path, required=True, metavar="OUT", help="the file to write")
+    def output_flag(target: argparse.ArgumentParser, text: str = "the file to write") -> None:
+        target.add_argument("-o", "--out", type=Path, required=True, metavar="OUT", help=text)
 
     def network(target: argparse.ArgumentParser) -> None:
         target.add_argument("cfg", type=Path, metavar="CFG")
@@ -224,7 +224,7 @@ def _parser() -> argparse.ArgumentParser:
     model(export)
     export.add_argument("--format", dest="kind", required=True, choices=_FORMATS)
     export.add_argument("--data", metavar="DATA", help=f"{_DATA}; onnx-int8 is calibrated on its training images")
-    output_flag(export)
+    output_flag(export, "the file to write, or the folder for savedmodel")
 
     latency = command("latency", "measure the latency, size and mAP of each format")
     model(latency)

@@ -1,6 +1,6 @@
-"""Writes the one file that a command's -o names."""
+"""Writes the one file or folder that a command's -o names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,3 +22,17 @@ def write_output(out: Path, content: bytes, inputs: Iterable[Path]) -> None:
     except (OSError, ValueError) as error:
         cause = f"cannot be written: {getattr(error, 'strerror', None) or error}"
         raise bad_input(out, None, cause, "Give -o another file") from error
+
+
+def write_folder(out: Path, files: Mapping[str, bytes], marker: str) -> None:
+    """Writes `files` below `out`, which must be new, empty, or an earlier output: one that has the file `marker`."""
+    try:
+        is_taken = out.exists() and any(out.iterdir()) and not (out / marker).is_file()
+    except (OSError, ValueError) as error:
+        cause = f"cannot be used as a folder: {getattr(error, 'strerror', None) or error}"
+        raise bad_input(out, None, cause, "Give -o a new or empty folder") from error
+    if is_taken:
+        raise bad_input(out, None, "holds files that are not an earlier export", "Give -o a new or empty folder")
+    # The marker goes first, so that the folder can be written again after an interruption.
+    for name in sorted(files, key=lambda name: name != marker):
+        write_output(out / name, files[name], ())

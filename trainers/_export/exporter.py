@@ -12,7 +12,7 @@ from trainers._evaluation.trained_pt import TrainedPt
 from trainers._export import torchscript
 from trainers._export.check import Check, Outputs, compare
 from trainers._export.formats import FORMATS, ExportError, require, runtime_errors
-from trainers._export.interface import LARGEST_BATCH, metadata
+from trainers._export.interface import LARGEST_BATCH, Content, metadata
 from trainers._export.runner import Runner, best_device, torch_runner
 from trainers._export.samples import as_input, generated_images, sample_of
 
@@ -24,7 +24,7 @@ CALIBRATION_IMAGES = 256
 
 @dataclass(frozen=True)
 class Exported:
-    content: bytes
+    content: Content
     runner: Runner
     check: Check
 
@@ -68,7 +68,7 @@ class Exporter:
         parts = [runner.forward(batch) for batch in (self.images[:1], self.images[1:]) if len(batch)]
         return torch.cat([boxes for boxes, _ in parts]), torch.cat([scores for _, scores in parts])
 
-    def _build(self, kind: str) -> tuple[bytes, Runner]:
+    def _build(self, kind: str) -> tuple[Content, Runner]:
         inference, dataset = self.inference, self._dataset
         notes = metadata(kind, inference, dataset.classes if dataset else self._trained.classes)
         if kind == "torchscript":
@@ -87,6 +87,11 @@ class Exporter:
 
             content = tensorrt_engine.build(model.SerializeToString(), inference.input)
             return content, tensorrt_engine.load(content)
+
+        if FORMATS[kind].extra == "tensorflow":
+            from trainers._export import tensorflow_model
+
+            return tensorflow_model.convert(model.SerializeToString(), kind, self.threads)
 
         from trainers._export import onnx_session
 

@@ -29,8 +29,16 @@ FORMATS = {
     "onnx-fp16": Format(0.05, rounded=True, extra="onnx"),
     "onnx-int8": Format(0.3, rounded=True, extra="onnx"),
     "tensorrt": Format(0.05, rounded=True, extra="tensorrt"),
+    "savedmodel": Format(0.002, extra="tensorflow"),
+    "graphdef": Format(0.002, extra="tensorflow"),
 }
-_PACKAGES = {"": (), "onnx": ("onnx", "onnxruntime"), "tensorrt": ("onnx", "tensorrt")}
+_PACKAGES = {
+    "": (),
+    "onnx": ("onnx", "onnxruntime"),
+    "tensorrt": ("onnx", "tensorrt"),
+    "tensorflow": ("onnx", "onnx2tf", "tensorflow"),
+}
+_ONLY_IN_ITS_OWN_PROCESS = "onnx2tf"
 
 
 def require(kind: str) -> None:
@@ -41,7 +49,8 @@ def require(kind: str) -> None:
         raise ExportError(f"{' and '.join(missing)} {verb} not installed. Run: pip install 'yolosweep[{extra}]'")
     for name in _PACKAGES[extra]:
         try:
-            import_module(name)
+            if name != _ONLY_IN_ITS_OWN_PROCESS:
+                import_module(name)
         except (ImportError, OSError) as error:
             remedy = f"Run: pip install --force-reinstall {name}"
             raise ExportError(f"{name} cannot be imported ({error}). {remedy}") from error

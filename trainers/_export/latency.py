@@ -20,7 +20,7 @@ from trainers._evaluation.detection import Forward, detect_with
 from trainers._evaluation.scoring import score
 from trainers._export.exporter import Exporter
 from trainers._export.formats import ExportError, runtime_errors
-from trainers._export.interface import LARGEST_BATCH
+from trainers._export.interface import LARGEST_BATCH, size_of
 from trainers._export.runner import Runner
 from trainers._monitor.processor import processor_name
 
@@ -54,7 +54,7 @@ def measure_format(kind: str, exporter: Exporter, split: Split, runs: int) -> Me
     try:
         exported = exporter.export(kind)
         check = exported.check
-        row = Measurement(kind, size_bytes=len(exported.content))
+        row = Measurement(kind, size_bytes=size_of(exported.content))
         if not check.passed:
             row = replace(row, status="failed_check", reason=str(check))
         with runtime_errors():
@@ -95,9 +95,11 @@ def versions() -> dict[str, str]:
     """Returns the software versions. Call it after measuring, because it lists only the runtimes that were imported."""
     found = {"python": platform.python_version()}
     found |= {ours.name: ours.version for ours in metadata.distributions(name="yolosweep")}
-    for name in ("torch", "onnx", "onnxruntime", "tensorrt"):
+    for name in ("torch", "onnx", "onnxruntime", "tensorrt", "tensorflow"):
         if module := sys.modules.get(name):
             found[name] = str(module.__version__)
+    if "tensorflow" in found:
+        found |= {converter.name: converter.version for converter in metadata.distributions(name="onnx2tf")}
     if torch.cuda.is_available():
         found |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     return found

@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 from search._cli.main import _FORMATS, main
+from search._cli.output_file import write_folder
 from search._mlflow.experiment import open_experiment
 from search._mlflow.location import Store
 from tests.exports import lively_network, write_network
@@ -18,8 +20,10 @@ from tests.support import ROOT, demo_text
 from trainers._evaluation.detection import detect
 from trainers._export import formats, onnx_graph, onnx_session
 from trainers._export.formats import FORMATS
+from trainers._io.errors import InputError
 
 NETWORK = ["net.cfg", "net.weights"]
+TENSORFLOW = ("savedmodel", "graphdef")
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +134,23 @@ def test_int8_needs_a_dataset(capsys):
     assert "--data" in capsys.readouterr().err
 
 
+def test_a_folder_replaces_only_an_earlier_export():
+    for content in (b"older", b"newer"):
+        write_folder(Path("out/model"), {"a": content, "extra/marker": b""}, "extra/marker")
+        assert Path("out/model/a").read_bytes() == content
+    before = sorted(Path().rglob("*"))
+    for out, message in ((".", "not an earlier export"), ("net.cfg", "cannot be used as a folder")):
+        with pytest.raises(InputError, match=message):
+            write_folder(Path(out), {"a": b"", "extra/marker": b""}, "extra/marker")
+    assert sorted(Path().rglob("*")) == before
+
+
+def test_tensorflows_formats_name_their_extra(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx2tf", None)
+    assert [export(kind) for kind in TENSORFLOW] == [1, 1]
+    assert capsys.readouterr().err.count("not installed. Run: pip install 'yolosweep[tensorflow]'") == 2
+
+
 @pytest.mark.parametrize(("kind", "package"), [("onnx-fp16", "onnxruntime"), ("tensorrt", "tensorrt")])
 def test_a_missing_package_is_named_with_its_extra(capsys, monkeypatch, kind, package):
     monkeypatch.setitem(sys.modules, package, None)
@@ -174,12 +195,15 @@ def test_latency_measures_each_format_and_logs_the_same_figures(capfd, store):
     document = json.loads(capfd.readouterr().out)
     rows = {row["format"]: row for row in document["formats"]}
 
+    converted = TENSORFLOW if find_spec("onnx2tf") else ()
+    absent = {"tensorrt", *TENSORFLOW} - set(converted)
     assert [(kind, row["status"]) for kind, row in rows.items()] == [
-        (kind, "not_run" if kind == "tensorrt" else "ok") for kind in ("pytorch", *FORMATS)
+        (kind, "not_run" if kind in absent else "ok") for kind in ("pytorch", *FORMATS)
     ]
     assert "tensorrt is not installed" in rows["tensorrt"]["reason"]
     assert rows["pytorch"]["map50"] == evaluated["map50"] > 0.2
-    for kind, within in {"torchscript": 0.002, "onnx": 0.002, "onnx-fp16": 0.02, "onnx-int8": 0.2}.items():
+    exact = dict.fromkeys(("torchscript", "onnx", *converted), 0.002)
+    for kind, within in (exact | {"onnx-fp16": 0.02, "onnx-int8": 0.2}).items():
         assert rows[kind]["map50"] == pytest.approx(evaluated["map50"], abs=within)
         assert 0 < rows[kind]["median_ms"] <= rows[kind]["p99_ms"]
     assert rows["onnx-int8"]["map50_95"] != rows["onnx"]["map50_95"]
