@@ -17,16 +17,23 @@ import tomllib
 from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
-_EXTRAS = ("onnx", "ultralytics-headless")
-_TEST_TOOLS = ("pytest", "hypothesis", "pycocotools")
+_EXTRAS = ("onnx", "tensorflow", "ultralytics-headless")
+_TEST_TOOLS = ("pytest", "pytest-xdist", "hypothesis", "pycocotools")
 _SELECTION = (
     "tests/search/cli/test_check.py",
     "tests/search/cli/test_export_commands.py",
+    "tests/search/cli/test_predict.py",
     "tests/search/cli/test_schema.py",
     "tests/search/driver/test_demo.py",
-    "tests/search/report/test_terminal.py",
+    "tests/search/policy/test_params.py",
+    "tests/trainers/datasets/test_dataset_depth.py",
+    "tests/trainers/engine/test_checkpoint.py",
+    "tests/trainers/engine/test_optimizers.py",
     "tests/trainers/evaluation",
-    "tests/trainers/model",
+    "tests/trainers/export/test_export_pt.py",
+    "tests/trainers/io/test_text.py",
+    "tests/trainers/loader/test_augment_kernel.py",
+    "tests/trainers/model/test_oracle.py",
 )
 
 

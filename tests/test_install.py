@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cv2
 import pytest
+from packaging.requirements import Requirement
 
 from tests.search.commands import result_of, started
 from tests.support import ROOT
@@ -62,6 +63,13 @@ def test_users_get_the_opencv_that_the_tests_run(packages):
     assert opencv_of(packages, "cv2") == (packages / "yolosweep_opencv/cv2", cv2.__version__)
     build = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]
     assert f"opencv-python-headless=={cv2.version.opencv_version}" in build["requires"]
+
+
+def test_installing_keeps_what_an_ngc_container_has():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ranges = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    for name, version in {"torch": "2.11.0a0+eb65b36.nv26.2", "numpy": "1.26.4", "pandas": "2.2.3"}.items():
+        assert ranges[name].contains(version, prereleases=True)
 
 
 def test_installing_brings_what_ray_job_submit_needs(packages):
