@@ -68,7 +68,7 @@ def test_users_get_the_opencv_that_the_tests_run(packages):
 def test_installing_keeps_what_an_ngc_container_has():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     ranges = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
-    for name, version in {"torch": "2.11.0a0+eb65b36.nv26.2", "numpy": "1.26.4", "pandas": "2.2.3"}.items():
+    for name, version in {"torch": "2.11.0a0+eb65b36.nv26.2", "numpy": "2.1.0", "pandas": "2.2.3"}.items():
         assert ranges[name].contains(version, prereleases=True)
 
 

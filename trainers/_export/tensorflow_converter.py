@@ -71,6 +71,10 @@ def _with_known_shapes(source: Path) -> onnx.ModelProto:
         shape = shapes[node.output[0]]
         if node.op_type == "Reshape":
             replace_input(node, 1, np.array([-1, *shape[1:]]))
+        elif node.op_type == "MatMul" and len(shape) == 4:
+            # For attention's MatMul, onnx2tf would pick among orders of the axes that agree only at a batch of 1.
+            node.op_type = "Einsum"
+            node.attribute.append(onnx.helper.make_attribute("equation", "bhij,bhjk->bhik"))
         elif node.op_type in ("Add", "Sub", "Mul", "Div"):  # onnx2tf fails to broadcast over missing axes.
             for index, name in enumerate(node.input):
                 if name in constants and constants[name].ndim:

@@ -16,10 +16,11 @@ from tests.exports import every_layer, write_network
 from tests.support import ROOT
 from tests.trainers.export.test_export import exporter_of
 from tests.trainers.export.test_export_pt import lively
-from tests.ultralytics_models import SMALL
+from trainers._darknet.architecture import Shape
 from trainers._evaluation.trained_pt import TrainedPt
 from trainers._export.exporter import Exporter
 from trainers._export.formats import ExportError
+from trainers._export.samples import generated_images
 
 pytestmark = pytest.mark.skipif(not find_spec("onnx2tf"), reason="needs the extra 'tensorflow'")
 
@@ -56,10 +57,11 @@ def test_grey_images_and_another_size():
 
 
 @needs_ultralytics
-@pytest.mark.parametrize("model", [SMALL, "yolo11n.yaml"], ids=["small", "yolo11n"])
-def test_ultralytics_models(model):
-    content, trainer = lively(model)
-    exported = Exporter(TrainedPt(content, Path("a.pt")), trainer.dataset, torch.get_num_threads()).export("graphdef")
+@pytest.mark.parametrize("model", ["yolov8n.yaml", "yolo11n.yaml", "yolo12n.yaml", "yolo26n.yaml"])
+def test_ultralytics_models_at_their_usual_size(model):
+    """onnx2tf guesses the order of a tensor's axes from their sizes, so a small input would prove little."""
+    content, _ = lively(model, generated_images(Shape(3, 640, 640), 4), imgsz=640)
+    exported = Exporter(TrainedPt(content, Path("a.pt")), None, torch.get_num_threads()).export("graphdef")
     assert exported.check.passed, str(exported.check)
 
 
