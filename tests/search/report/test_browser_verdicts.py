@@ -39,8 +39,9 @@ def check_the_opening(page, sweep, width):
     verdict, top = sweep.result["verdict"], " ".join(page.inner_text("#verdict").split())
     times = {each["id"]: each["predicted_time_s"] for each in sweep.result["trials"]}
     assert sweep.result["reason"].startswith(page.inner_text(".headline"))
+    [gpus] = (each["gpus"] for each in sweep.result["trials"] if each["id"] == verdict["finalist"])
     parts = [
-        f"{verdict['finalist']} against the baseline: GPUs 1 → 4",
+        f"{verdict['finalist']} against the baseline: GPUs 1 → {gpus}",
         f"Speed-up {verdict['speedup']:.2f}× 95% interval",
         f"predicted {duration(times[verdict['finalist']])} against {duration(times['t000'])}",
         f"mAP@0.5 difference {verdict['metric_delta']:+.3f} 95% interval",

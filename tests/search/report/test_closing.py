@@ -52,8 +52,9 @@ def test_the_last_screen_explains_the_result(eventful, summary_of, columns, heig
         "inconclusive": (f"Inconclusive: {name} is", "may be lower by more than the allowed 0.01", f"Train {name} on"),
         "refuted": ("The baseline wins over", f"rule {name} out: its mAP is lower by more than", "your own recipe"),
     }[verdict["status"]]
+    [gpus] = (each["gpus"] for each in eventful.result["trials"] if each["id"] == name)
     figures = f"Speed-up: {verdict['speedup']:.2f}× (95% interval", f"difference: {verdict['metric_delta']:+.3f} (95%"
-    parts = [headline, f"{name} against the baseline: GPUs 1 → 4", *figures, sureness, step, TRAIN]
+    parts = [headline, f"{name} against the baseline: GPUs 1 → {gpus}", *figures, sureness, step, TRAIN]
     assert sorted(parts, key=screen.index) == parts
     assert lines[0].startswith(headline) == (height == 50)
     assert max(map(len, lines)) <= columns
