@@ -166,9 +166,9 @@ class TrialQueue:
         agenda = plan.agenda(trials, look=plan.counts_trainings and searched >= _TRIALS_BEFORE_SECOND_LOOK)
         done = sum(trial.rerun_of == trials[0].id for trial in self._database.trials) if trials else 0
         agenda = replace(agenda, baseline_seeds=max(0, agenda.baseline_seeds - done), slowdowns=(1, 1))
-        ranking, confirmation = plan.confirmation(trials)
-        best = ranking.best
+        best = plan.confirmation(trials)[0].best
         if plan.counts_trainings:  # The sure gain keeps room of its own while the best trial may yet fail.
+            confirmation = plan.confirmation(self._database.trials)[1]
             sure = confirmation.sure_gain
             is_needed = sure not in (None, best) and not confirmation.has_clear_finalist and self._is_cheap(sure, pace)
             agenda = replace(agenda, finalists=1 + (is_needed and not plan.sweep.goal.target))

@@ -228,8 +228,9 @@ class Plan:
         if ranking.best is ranking.reference:
             return []
         # The sure gain was not picked for its score. So as the second choice it need only pass, and saves the reruns.
-        is_enough = not confirmation.verdict() and ranking.best is confirmation.sure_gain
-        return [] if is_enough else confirmation.next_round()
+        due, sure = confirmation.next_round(), confirmation.sure_gain
+        is_enough = sure and ranking.qualifies(sure) and not confirmation.verdict() and due == confirmation.sure_round()
+        return [] if is_enough else due
 
     def schedule_for(self, layout: Layout, settings: Settings = _RECIPE) -> Schedule:
         trainer = self.trainer_for(settings.params)

@@ -55,9 +55,9 @@ class Confirmation:
 
     @property
     def has_clear_finalist(self) -> bool:
-        """True if a cheaper finalist than the sure gain passed by more than luck explains, and has not failed since."""
-        limit, failed = self._cost(self.sure_gain) if self.sure_gain else math.inf, self.failed()
-        return any(self._cost(trial) < limit and trial not in failed for trial in self._clear_finalists())
+        """True if a cheaper finalist than the sure gain passed by more than luck explains, and none has failed."""
+        limit = self._cost(self.sure_gain) if self.sure_gain else math.inf
+        return not self.failed() and any(self._cost(trial) < limit for trial in self._clear_finalists())
 
     def failed(self) -> list[Trial]:
         """Returns the finalists that have had all their reruns and did not hold up."""
@@ -158,7 +158,9 @@ class Confirmation:
         assert self._reference
         if self._goal.optimize == "map":
             return self._score(trial)
-        margin = math.inf if self._is_likely(trial) or trial is self.sure_gain else -self._shortfall(trial)
+        # On more GPUs the sure gain's reruns cost so much that it must not go first for its safety alone.
+        is_safe = self._is_likely(trial) or (trial is self.sure_gain and trial.gpus <= self._reference.gpus)
+        margin = math.inf if is_safe else -self._shortfall(trial)
         return worth(self._cost(self._reference) / self._cost(trial), margin)
 
     def _is_within_reach(self, trial: Trial) -> bool:

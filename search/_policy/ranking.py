@@ -202,7 +202,7 @@ def choose(trials: Sequence[Trial], projections: dict[str, Projection], goal: Go
 
     def fitness_as_reference(trial: Trial) -> tuple[bool, bool, float, float]:
         """A failed baseline is replaced by the most accurate trial with its optimizer and length, if there is one."""
-        return trial.role == "baseline", trial.is_portable, min(1, trial.length_factor), goal.score(trial)
+        return trial.role == "baseline", trial.is_portable, -abs(math.log(trial.length_factor)), goal.score(trial)
 
     reference = max([*untrained, *learned], key=fitness_as_reference, default=None)
     runs = [reference, *(t for t in trials if t.rerun_of == reference.id and has_learned(t))] if reference else []

@@ -204,7 +204,8 @@ class _Track:
             return [x for x in hopeful if _SECOND_CHOICE_GAIN * self._search.cost(x) * self._length < self._to_beat]
         # A narrow pass may be luck, so look for a better learning rate that will hold up in the reruns.
         unsure = leader and self._needed + self._tolerance / 2 > (self._best(leader) or 0)
-        return [*([leader] if leader and unsure else []), *hopeful]
+        is_untrained = baseline.status == "profiled" and leader == baseline.layout  # Only its target stands for it.
+        return [*([leader] if leader and unsure and not is_untrained else []), *hopeful]
 
     def _in_reserve(self) -> list[Layout]:
         """Returns the layouts for spare trials: the leader and its neighbours in turns, then others that could win."""

@@ -117,6 +117,8 @@ def _portable_details(summary: SweepSummary) -> str:
     text = f"{program} cannot repeat the winner. The best trial that it can repeat is {reference_name(portable)}."
     if verdict := summary.portable_verdict:
         text += f" {_evidence(verdict.deciding, reference_name(verdict.deciding.reference), _measure(summary))}"
+    elif portable.role != "baseline":
+        text += " It ran once, and was not confirmed on fresh seeds."
     return text
 
 

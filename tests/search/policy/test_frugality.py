@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from search._policy.quality import QualityModel
+from search._report.summary_text import explain
 from tests.search.builders import plan_of
 from tests.search.simulated import profiled_plan, swept
 from tests.support import demo_text
@@ -59,10 +60,32 @@ def test_behind_muon_the_sure_gain_is_handed_to_darknet_without_reruns(tmp_path)
     searched = [each for each in summary.trials if each.role != "confirm" and each.is_portable]
     assert [each.role for each in searched] == ["baseline", "linear", "search"]
     assert (summary.portable, summary.portable_verdict, summary.has_reruns_due) == (searched[2], None, False)
+    assert "It ran once, and was not confirmed" in explain(summary)
 
 
 def test_on_eight_gpus_the_sure_gains_reruns_do_not_crowd_out_the_large_batches(tmp_path):
-    assert median(map(speedup, sweeps(tmp_path, gpus=8))) > 8
+    assert fmean(speedup(each) > 8 for each in sweeps(tmp_path, gpus=8)) >= 0.8
+
+
+def test_when_a_clear_finalist_fails_the_sure_gain_still_gets_its_reruns(tmp_path):
+    def map50(trial):
+        return true_map50(trial) and true_map50(trial) - 0.05 * (trial.optimizer == "muon" and trial.seed > 0)
+
+    summaries = sweeps(tmp_path, "budget: {trainings: 12}", map50=map50)
+    assert fmean(each.ranking.best.role == "baseline" for each in summaries) <= 0.3
+
+
+def test_a_longer_training_does_not_stand_in_for_a_failed_baseline(tmp_path):
+    text = "search: {length: {low: 0.5, high: 2}, optimizer: recipe}"
+    summaries = sweeps(tmp_path, text, count=3, map50=lambda t: None if t.role == "baseline" else true_map50(t))
+    assert {each.ranking.reference.length_factor for each in summaries} == {1}
+
+
+def test_against_a_stated_number_the_baselines_own_layout_is_not_trained(tmp_path):
+    [summary] = sweeps(tmp_path, "goal: {target: 0.63}\nsearch: {optimizer: recipe, length: {low: 1}}", count=1)
+    baseline, *trained = summary.trials
+    assert trained
+    assert baseline.layout not in {each.layout for each in trained}
 
 
 def test_a_recipe_that_has_long_converged_is_still_cut_to_the_shortest_length(tmp_path):
