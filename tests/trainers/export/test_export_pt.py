@@ -19,13 +19,14 @@ from trainers._model.ultralytics_network import save
 pytestmark = [needs_ultralytics, pytest.mark.filterwarnings("ignore:.*torch.jit.load")]
 
 
-def lively(model, images=None, **arguments):
+def lively(model, images=None, gain=1, **arguments):
     """Returns a .pt file whose outputs depend on the image, and its trainer. New statistics would flatten them."""
     trainer = native_trainer(model, images=8, **arguments)
     network = network_of(trainer).train()
     for norm in network.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
             norm.momentum = 1
+            norm.weight.data *= gain
     if images is None:
         images = np.stack([read_image(path, 3) for path in trainer.dataset.val.images])
     with torch.no_grad():
