@@ -33,10 +33,17 @@ class Bench:
     micro_batch: int
     execution: Execution
 
+    @property
+    def cpus(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def layout(self, global_batch: int) -> Layout:
+        """Returns the layout on one device. By accumulation it learns what it would on one GPU per micro-batch."""
+        return Layout(1, global_batch, max(1, global_batch // self.micro_batch))
+
     def spec(self, run: Run, images: int) -> TrialSpec:
-        """Returns the trial on one device. By accumulation it learns what it would on one GPU per micro-batch."""
         trainer, optimizer, batch = self.trainer, METHODS[run.method], run.global_batch
-        layout, settings = Layout(1, batch, max(1, batch // self.micro_batch)), Settings()
+        layout, settings = self.layout(batch), Settings()
         if run.method != "plain":
             updates = RULES[optimizer].warmup(batch, images, trainer.resized(images).warmup)
             settings = Settings(optimizer=optimizer, warmup_updates=updates, head_prior=trainer.lacks_head_biases)
@@ -47,7 +54,7 @@ class Bench:
             settings=settings,
             seed=run.seed,
             execution=self.execution,
-            cpus=len(os.sched_getaffinity(0)),
+            cpus=self.cpus,
         )
 
 

@@ -1,1 +1,1 @@
-"""Replays recorded learning curves through yolosweep's search, and through grid, random and TPE searches."""
+"""Records learning curves, and replays them through yolosweep's search and grid, random, TPE and GP searches."""

@@ -1,31 +1,92 @@
-"""Defines the grid of training runs that are recorded for the replay, and the folders that hold them."""
+"""Chooses the points, seeds and timings to record, and their order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
-from pathlib import Path
-from typing import NamedTuple
+from statistics import fmean, median
 
-NETWORKS, CURVES = Path(__file__).parent / "networks", Path(__file__).parent / "curves"
-DEVELOPMENT, HELD_OUT = "plain", "residual"
-BATCHES = (32, 64, 128, 256)
-LR_FACTORS = (0.125, 0.25, 0.5, 1, 2)
+from benchmarks.search.recording import Curves, Point, Share, final_map50
+from search._plan.plan import Plan
+from search._policy.space import Space
+from search._policy.verdict import USUAL_DEVIATION
+from trainers._api.settings import Optimizer
+
+SEARCH_SEEDS = (0, 1)
+"""A search sees only these. The other seeds are the truth."""
+_TRUTH_SEEDS, _SPARE_SEEDS = (2, 3), (4, 5)
+# The rates that the search tries first and second, as multiples of each optimizer's rule.
+_RATES: dict[Optimizer, tuple[float, ...]] = {"recipe": (1, 1.5), "muon": (1, 0.5)}
+_RECIPE_LENGTHS = (1, 0.5)
+# A point is in doubt if its search seeds' mean is within this many deviations of the mAP that it needs.
+_DOUBT = 3
+# The median gap between two normal draws, in deviations.
+_MEDIAN_GAP = 0.954
+
+Run = tuple[Point, int]
 
 
-class Run(NamedTuple):
-    global_batch: int
-    lr_factor: float
-    seed: int
-    subdivisions: int = 1
-    warmup_factor: float = 1
-    length_factor: float = 1
+def default_batches(space: Space) -> list[int]:
+    """Returns the search's batches without twice the recipe's, which scores much as its neighbours do."""
+    return sorted({layout.global_batch for layout in space.layouts} - {2 * space.recipe_batch})
 
 
-def wanted_runs(network: str) -> Iterator[Run]:
-    """Yields the runs to record, the most needed first, since a recording may be cut short."""
-    for seeds in (range(4), range(4, 6 if network == DEVELOPMENT else 5)):
-        yield from (Run(batch, factor, seed) for seed, batch, factor in product(seeds, BATCHES, LR_FACTORS))
-    for batch, seed, factor in product((128, 256, 64), range(4), LR_FACTORS):
-        yield Run(batch, factor, seed, warmup_factor=2)
-    for seed in range(4) if network == DEVELOPMENT else ():
-        yield from (Run(128, factor, seed, length_factor=1.5) for factor in LR_FACTORS[:3])
-        yield Run(64, 0.25, seed, subdivisions=8)
+def points_of(space: Space, batches: Sequence[int], *, full: bool) -> Iterator[Point]:
+    """Yields the points to record, with the settings that the search gives them.
+
+    The `full` grid has every length at both rates. Otherwise only whole trainings above the recipe's batch get the
+    second rate, as the search tunes the rate at that length. And the recipe's optimizer, which seldom gains by a
+    shorter training, gets only one shorter length.
+    """
+    for optimizer, batch, length in product(space.optimizers, batches, space.lengths):
+        if full or optimizer != "recipe" or length in _RECIPE_LENGTHS:
+            rates = _RATES[optimizer][: 2 if full or (length == 1 and batch > space.recipe_batch) else 1]
+            for rate, settings in product(rates, space.variants(batch, optimizer, length)):
+                yield Point(batch, rate, settings)
+
+
+def shares_of(plan: Plan) -> list[Share]:
+    """Returns the timings that the model of eight GPUs needs.
+
+    Another optimizer adds a fixed time to an update. That is measured where updates are short, each time right after
+    the recipe's optimizer.
+    """
+    shares = []
+    for batch, passes in sorted({(each.global_batch // each.gpus, each.subdivisions) for each in plan.layouts}):
+        others = plan.space.optimizers[1:] if passes == 1 and batch <= plan.space.recipe_batch else ()
+        shares += [Share(batch, passes), *(Share(batch, passes, optimizer) for optimizer in others)]
+    return shares
+
+
+def needed_runs(plan: Plan, points: Sequence[Point], curves: Curves) -> list[Run]:
+    """Returns the runs that a replay still lacks, in the order in which to train them.
+
+    The search seeds of all points come first. They show which points are in doubt, and only those need other seeds. The
+    baseline sets the mAP that all need, so it gets the most.
+    """
+    baseline, *_ = points = _with_controls(plan, points)
+    if lacking := _lacking(points, SEARCH_SEEDS, curves):
+        return lacking
+    doubted = _in_doubt(points, curves, plan.sweep.goal.max_map_drop)
+    return _lacking([baseline], _TRUTH_SEEDS + _SPARE_SEEDS[:1], curves) + _lacking(doubted, _TRUTH_SEEDS, curves)
+
+
+def spare_runs(plan: Plan, points: Sequence[Point], curves: Curves) -> list[Run]:
+    """Returns the runs that would make the truth more exact, once none is needed."""
+    baseline, *_ = points = _with_controls(plan, points)
+    return _lacking([baseline, *_in_doubt(points, curves, plan.sweep.goal.max_map_drop)], _SPARE_SEEDS, curves)
+
+
+def _with_controls(plan: Plan, points: Sequence[Point]) -> list[Point]:
+    return list(dict.fromkeys([*(Point.of(control) for _, control in plan.controls), *points]))
+
+
+def _lacking(points: Sequence[Point], seeds: Sequence[int], curves: Curves) -> list[Run]:
+    return [(point, seed) for seed, point in product(seeds, points) if seed not in curves[point]]
+
+
+def _in_doubt(points: Sequence[Point], curves: Curves, drop: float) -> list[Point]:
+    """Returns the points of which the search seeds do not show whether they are accurate. The first is the baseline."""
+    scores = {point: sorted(final_map50(curves[point][seed]) for seed in SEARCH_SEEDS) for point in points}
+    gaps = [high - low for low, high in scores.values() if low]
+    margin = _DOUBT * (median(gaps) / _MEDIAN_GAP if gaps else USUAL_DEVIATION)
+    needed = fmean(scores.pop(points[0])) - drop
+    return [x for x, (low, high) in scores.items() if low < needed <= high or abs((low + high) / 2 - needed) < margin]

@@ -9,7 +9,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.search.world import SEARCH_SEEDS, World
+from benchmarks.search.grid import SEARCH_SEEDS
+from benchmarks.search.world import World
 from search._core.trial import Timing, Trial
 from search._driver.controller import TrialController
 from search._driver.profiling import profile_layouts
@@ -33,7 +34,7 @@ class Sweep:
 
 
 def candidate_of(trial: Trial | None) -> Candidate | None:
-    return trial and Candidate(trial.layout, trial.lr_factor, trial.settings)
+    return trial and Candidate.of(trial)
 
 
 class _Profiler:
@@ -43,13 +44,14 @@ class _Profiler:
     def profile(self, spec: TrialSpec, scope: Scope) -> Timing:
         """Returns a profile, and charges its start-up, its updates and, if it measures memory, two evaluations."""
         world, layout = self._world, spec.layout
-        speed, timing = world.timed(layout, self._rng), world.timing(layout)
+        speed, timing = world.timed(layout, spec.settings.optimizer, self._rng), world.timing(layout)
         images = (
             3 * layout.global_batch + profile.BRIEF_WINDOWS * profile.most_brief_updates(spec) * layout.global_batch
         )
         self.gpu_s += layout.gpus * (timing["start_up_s"] + (scope != "speed") * 2 * world.eval_s + images / speed)
         profiled = Profiled((speed,), (), timing["peak_memory_mib"], None, world.eval_s)
-        return Timing(Started(world.device_name, "bf16", "nccl", {}, 81_000), profiled, timing["start_up_s"])
+        started = Started(world.device_name, "bf16", "nccl", {}, timing.get("card_memory_mib"))
+        return Timing(started, profiled, timing["start_up_s"])
 
 
 def sweep(world: World, seed: int) -> Sweep:
