@@ -1,5 +1,6 @@
 """The replay of the search: on the real curves of the network that it was developed on, and on a formula's."""
 
+import json
 import math
 import random
 from argparse import Namespace
@@ -14,6 +15,7 @@ import pytest
 from benchmarks.large_batch.bench import Bench, Run
 from benchmarks.large_batch.table import read_rows
 from benchmarks.search import grid, ours, peers, record
+from benchmarks.search.__main__ import main
 from benchmarks.search.figures import against, of_ours, to_match
 from benchmarks.search.planning import plan_of
 from benchmarks.search.recording import CURVES, Point, Recording, Task
@@ -124,6 +126,21 @@ def test_the_cost_is_compared_with_the_cheaper_rival_at_nine_successes_in_ten(wo
     assert (whole["gpu_s"], whole["matched"], whole["success_rate_at_our_cost"]) == (90, True, 0.3)
     figures = against(search, {"one": whole, "other": stopped})
     assert (figures["cost_vs_better_rival"], figures["better_rival"], figures["is_upper_bound"]) == (0.5, "other", True)
+
+
+def test_one_command_replays_a_recording(folder, monkeypatch, capsys):
+    monkeypatch.setattr("benchmarks.search.figures._MOST_GP_TRIALS", 6)
+    main([str(folder), "--seeds", "1", "--json", "--ablations"])
+    shown = json.loads(capsys.readouterr().out)
+    cheaper = min(shown["gp"]["gpu_s"], shown["tpe_asha"]["gpu_s"])
+    assert shown["cost_vs_better_rival"] == shown["search"]["gpu_s"] / cheaper
+    assert (shown["best"]["optimizer"], shown["best"]["length_factor"] < 1) == ("muon", True)
+
+
+def test_a_run_that_the_limit_cuts_short_is_dropped(world):
+    reports = (report for _, report in world.reports(world.baseline, 0, random.Random(0), False))
+    bench = Bench(SimpleNamespace(train=lambda *_: reports), None, 64, "compiled")
+    assert record.curve(bench, record.spec_of(bench, world.plan, Point.of(world.baseline), 0), deadline=0) is None
 
 
 def test_a_recording_that_is_incomplete_or_outdated_is_not_replayed(folder):
