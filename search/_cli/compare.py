@@ -74,12 +74,12 @@ def _winner(
     """Returns the winner's fields, and its score. Reruns give that if there are any, as a picked run reads high."""
     reruns = [each for each in trials if each.rerun_of == best.id and each.status == "finished"]
     scores = [score for each in reruns or [best] if (score := metric.reported(each)) is not None]
-    listed = next((each for each in result.get("trials", ()) if each["id"] == best.id), {})
+    listed: Mapping[str, Any] = next((each for each in result.get("trials", ()) if each["id"] == best.id), {})
     predictions = {key: value for key, value in listed.items() if key.startswith("predicted_")}
     return published(best, state) | predictions | {"score": fmean(scores) if scores else None, "reruns": len(reruns)}
 
 
-def _column(sweep: _Sweep) -> tuple[dict[str, str | None], ...]:
+def _column(sweep: _Sweep) -> tuple[Mapping[str, str | None], ...]:
     """Returns the cells by row: the sweep's, the winner's settings, params, score and other figures, and the costs."""
     document, metric = sweep.document, sweep.metric
     hardware, best, spent = document["hardware"], document["best"], document["spent"] or {}
