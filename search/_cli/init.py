@@ -14,6 +14,7 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel has copies of the templates in _templates. In a checkout, the originals are used.
 _TEMPLATES = _PACKAGE / "_templates" if (_PACKAGE / "_templates").is_dir() else _PACKAGE.parent
 _TARGET = "backup/final.weights"
+_RECIPE = "# recipe: {epochs: 100, imgsz: 640, batch: 16}  # your arguments of `yolo train`; these are its defaults\n"
 _SCHEMA = Path("sweep.schema.json")
 _NAMES_THE_SCHEMA = f"# yaml-language-server: $schema={_SCHEMA}\n".encode()
 
@@ -57,6 +58,8 @@ def _filled(starter: str, found: ProjectFiles) -> str:
         replaced += ["# weights:", "# recipe:"]
     first, *lines = (line for line in starter.splitlines(keepends=True) if not line.startswith(tuple(replaced)))
     own = yaml.safe_dump({"name": Path.cwd().name[:100] or "sweep"} | found.keys, sort_keys=False, allow_unicode=True)
+    if found.is_ultralytics and "recipe" not in found.keys:
+        own += _RECIPE
     target = json.dumps(found.trained or "best.pt") if found.is_ultralytics else _TARGET
     rest = "".join(lines).replace(_TARGET, target)
     if found.is_ultralytics:  # An example that runs would hide that the file is still to be named.

@@ -1,9 +1,11 @@
 """`init` in the folders that users have."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import yaml
 
 from search._cli.main import main
 from search._core.config import read_sweep
@@ -46,6 +48,13 @@ def test_a_dataset_alone_gets_the_usual_model():
         "sets/uav/data.yaml": DATA,
     }
     assert init(files) == ("yolo26n.pt", "sets/uav/data.yaml", None)
+
+
+def test_an_ultralytics_model_without_a_training_is_shown_the_recipe_that_it_gets():
+    defaults = yaml.safe_load((Path(find_spec("ultralytics").origin).parent / "cfg/default.yaml").read_text())
+    init({"data.yaml": DATA})
+    shown = yaml.safe_load(Path("sweep.yaml").read_text().replace("# recipe:", "recipe:"))["recipe"]
+    assert shown == {key: defaults[key] for key in ("epochs", "imgsz", "batch")}
 
 
 def test_the_newest_training_gives_the_recipe_and_offers_its_weights(capsys):
