@@ -15,12 +15,12 @@ _NO_EVALUATION = ({"eval_s": 0.0},)
 
 
 def plan_lines(plan: TrainingPlan) -> str:
-    winner = plan.winner
+    winner, trial = plan.winner, plan.trial(plan.winner.trial.id, *plan.controls[0])
     took = f", in a predicted {rough_duration(winner.predicted_time_s)}" if winner.predicted_time_s else ""
     size = f" of {winner.weights_bytes / _BYTES_PER_MIB:,.1f} MiB each" if winner.weights_bytes else ""
     grown = f"\n{winner.growth.text}" if winner.growth else ""
     return (
-        f"Training {winner.trial.id} of sweep {plan.sweep.name}: {configuration(winner.trial)}\n"
+        f"Training {trial.id} of sweep {plan.sweep.name}: {configuration(trial)}\n"
         f"{plan.images:,} images{took}; {counted(len(plan.evaluations), 'evaluation')} and "
         f"{counted(len(plan.snapshots), 'snapshot')}{size}{grown}"
     )

@@ -67,6 +67,15 @@ def test_the_winner_gets_the_whole_schedule_and_as_many_evaluations_as_were_pred
     assert sorted(long.snapshots) == list(range(512, 12801, 1536))
 
 
+def test_the_first_line_names_the_warm_up_of_the_whole_training(tmp_path):
+    shutil.rmtree("out")
+    winner = trial("t001", 0.8, 400, (2, 32, 1), at=3200, warmup_updates=25)
+    store_finished(plan_of(tmp_path, SHORT), [trial("t000", 0.8, 100, (1, 16, 2), role="baseline", at=3200), winner])
+    with training() as run:
+        assert run.started.warmup_updates == 100
+        assert "warm-up of 100 updates" in plan_lines(run.plan)
+
+
 def test_a_winner_with_muon_trains_at_its_own_length_and_leaves_a_cfg_for_darknet(tmp_path):
     shutil.rmtree("out")
     plan = plan_of(tmp_path, SPACE)
