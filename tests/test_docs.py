@@ -3,6 +3,7 @@
 import re
 
 from tests.support import ROOT
+from trainers._datasets.demo import demo_dataset
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,6 +28,11 @@ def test_every_relative_link_resolves():
             broken.append(f"{page.name}: {link}")
     assert len(links) > 100
     assert broken == []
+
+
+def test_the_tutorials_copy_the_demo_dataset_from_where_it_is():
+    for family in ("darknet", "ultralytics"):
+        assert f'/yolosweep/{demo_dataset().parent.name}"' in (ROOT / f"docs/tutorial-{family}.md").read_text()
 
 
 def test_troubleshooting_quotes_only_real_messages():
