@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from search._cli.stored_sweep import read_result, read_stored_sweep
@@ -16,6 +15,7 @@ from search._core.published import published
 from search._core.state import SweepState
 from search._core.trial import Trial
 from search._report.terminal import format_table, say
+from search._report.view import PREDICTIONS, View, read_view
 from search._store.database import SweepDatabase
 from search._store.folder import standing
 
@@ -49,10 +49,11 @@ def main(folders: Sequence[Path], as_json: bool) -> None:
 
 def _read(folder: Path) -> _Sweep:
     state, _ = read_stored_sweep(folder)
+    goal, result = Goal.of(state), read_result(folder)
     with closing(SweepDatabase(folder)) as database:
         status, trials = standing(folder, database)
-    goal, result = Goal.of(state), read_result(folder)
-    best = next((each for each in trials if status == "finished" and each.id == state.get("best")), None)
+        best = next((each for each in trials if status == "finished" and each.id == state.get("best")), None)
+        winner = best and _winner(best, state, goal.score, read_view(folder, database) if result else None)
     document = {
         "folder": str(folder),
         "name": state["sweep"]["name"],
@@ -63,20 +64,19 @@ def _read(folder: Path) -> _Sweep:
         "trial_count": sum(not each.rerun_of and each.status != "profiled" for each in trials),
         "spent": result.get("spent"),
         "verdict": state.get("verdict") if status == "finished" else None,
-        "best": best and _winner(best, trials, state, goal.score, result),
+        "best": winner,
     }
     return _Sweep(state, goal.score, document)
 
 
-def _winner(
-    best: Trial, trials: Sequence[Trial], state: SweepState, metric: Metric, result: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Returns the winner's fields, and its score. Reruns give that if there are any, as a picked run reads high."""
-    reruns = [each for each in trials if each.rerun_of == best.id and each.status == "finished"]
-    scores = [score for each in reruns or [best] if (score := metric.reported(each)) is not None]
-    listed: Mapping[str, Any] = next((each for each in result.get("trials", ()) if each["id"] == best.id), {})
-    predictions = {key: value for key, value in listed.items() if key.startswith("predicted_")}
-    return published(best, state) | predictions | {"score": fmean(scores) if scores else None, "reruns": len(reruns)}
+def _winner(best: Trial, state: SweepState, metric: Metric, view: View | None) -> dict[str, Any]:
+    """Returns the winner's fields, with the score and predictions that the report shows. Those need result.json."""
+    if not view:
+        return published(best, state) | {"score": metric.reported(best), "reruns": 0}
+    predictions = {key: view.predicted(best, goal) for goal, key in PREDICTIONS.items()}
+    predictions |= {PREDICTIONS["gpu_hours"]: None} if best.device == "cpu" else {}
+    reruns = sum(each.rerun_of == best.id for each in view.timings.sound_reruns)
+    return published(best, state) | predictions | {"score": view.mean_score(best), "reruns": reruns}
 
 
 def _column(sweep: _Sweep) -> tuple[Mapping[str, str | None], ...]:

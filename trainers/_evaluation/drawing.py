@@ -47,7 +47,8 @@ def drawn(pixels: Pixels, boxes: Sequence[Box], picture_format: str) -> bytes:
         colour = colour_of(box.class_id)
         # A head that predicts distances can give a negative size.
         draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=line)
-        label = f"{' '.join(box.class_name.split())[:_LONGEST_NAME]} {box.score:.2f}"
+        name = " ".join(box.class_name.split())[:_LONGEST_NAME]
+        label = f"{name if name.isascii() else box.class_id} {box.score:.2f}"  # Pillow's own font has only ASCII.
         _, _, across, down = draw.textbbox((line, line), label, font)
         x, y = max(0, min(left, width - across - line)), max(0, top - down - line)
         draw.rectangle((x, y, x + across + line, y + down + line), fill=colour)

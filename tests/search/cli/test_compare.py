@@ -81,3 +81,19 @@ def test_a_folder_without_a_sweep_or_with_a_damaged_result_is_named(stored, tmp_
     (folder / "result.json").write_text("{")
     assert main(["compare", str(folder)]) == 2
     assert "result.json: is damaged" in capsys.readouterr().err
+
+
+def test_a_rerun_that_learned_nothing_is_left_out_as_in_the_report(stored, capsys):
+    def changes(original, seed):
+        return {"map50": 0.3} if original.id != "t000" else {"map50": 0.01} if seed == 1 else {}
+
+    rows, _ = compared(capsys, stored("a", changes=changes))
+    assert rows["mAP@0.5"] == ["0.800 (mean of 2 reruns)"]
+
+
+def test_the_predicted_time_comes_from_the_reruns_also_if_result_json_has_the_searchs(stored, capsys):
+    result = result_of(folder := stored("a"))
+    expected = compared(capsys, folder)[0]["predicted training time"]
+    result["trials"][2]["predicted_time_s"] *= 3
+    (folder / "result.json").write_text(json.dumps(result))
+    assert compared(capsys, folder)[0]["predicted training time"] == expected

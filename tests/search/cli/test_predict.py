@@ -86,3 +86,10 @@ def test_bad_input_exits_2_and_writes_nothing(capsys, arguments, message):
     assert main(["predict", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_name_that_the_font_lacks_is_drawn_as_its_class_number():
+    def picture(name):
+        return drawn(np.zeros((64, 64, 3), np.uint8), [Box(7, name, 0.9, 5, 20, 40, 50)], "PNG")
+
+    assert picture("Fußgänger") == picture("7") != picture("walker")
