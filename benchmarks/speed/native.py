@@ -52,8 +52,10 @@ def only_rank() -> Iterator[Group]:
     logging.getLogger("trainers").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         group = Group.join(Path(folder, "rendezvous"), 0, 1, device)
-        yield group
-        group.leave()
+        try:
+            yield group
+        finally:
+            group.leave()
 
 
 def measure(series: Sequence[Mapping[str, Case]]) -> Iterator[tuple[str, Figures]]:

@@ -19,6 +19,8 @@ _WEIGHTS = np.array(list(product(np.geomspace(0.003, 0.3, 16), np.geomspace(0.00
 # The first look at the reruns confirms a finalist about half of the time if it passes by two deviations, and the later
 # looks cost several runs of the baseline. So this is centred between barely passing and that.
 _HOLDS_UP = NormalDist(USUAL_DEVIATION, math.sqrt(2) * USUAL_DEVIATION)
+# If a finalist fails, the next one keeps most of a large gain. So at most this factor of the gain is at risk.
+_MOST_AT_RISK = 4
 _NOISE = np.array([NormalDist().inv_cdf((index + 0.5) / 15) for index in range(15)])
 _MARGINS = np.linspace(0, 6 * USUAL_DEVIATION, 25)
 
@@ -27,11 +29,12 @@ Point = tuple[float, float]
 
 
 def worth(gain: float, margin: float) -> float:
-    """Returns the logarithm of a trial's gain, times the chance that its reruns bear it out.
+    """Returns the logarithm of a trial's gain, less what is expected to be lost if its reruns do not bear it out.
 
     `margin` is how far its score in the search lay above the needed one.
     """
-    return math.log(gain) * (_HOLDS_UP.cdf(margin) if gain > 1 else 1)
+    at_risk = math.log(min(max(gain, 1), _MOST_AT_RISK))
+    return math.log(gain) - at_risk * (1 - _HOLDS_UP.cdf(margin))
 
 
 class QualityModel:

@@ -18,8 +18,11 @@ def progress_line(trials: Sequence[Trial], budget_trials: int, seconds_left: flo
 
 
 def best_line(trials: Sequence[Trial], ranking: Ranking, goal: Goal) -> str | None:
+    """Returns None once a rerun has ended, since the search's single runs may then be outdated."""
     best, reference = ranking.best, ranking.reference
     if best is None or reference is None or best.status == "profiled":
+        return None
+    if any(trial.role == "confirm" and has_ended(trial) for trial in trials):
         return None
     text = f"best so far {best.id}, {score_of(best, goal)}"
     if best.role == "baseline":

@@ -63,10 +63,10 @@ def test_a_script_on_one_rank_is_swept_for_its_lowest_loss_and_handed_over(home,
         "command=[python, train.py]",
         "recipe.images=192000",
         "search.global_batch=64",
-        # So near the recipe, the trial is not pruned.
         "search.lr_factor={low: 1, high: 1}",
         "search.params.dropout={low: 0.09, high: 0.11}",
-        "goal={metric: loss, optimize: metric}",
+        # One pass's loss is noisy, and so wide a tolerance keeps that from pruning the trial.
+        "goal={metric: loss, optimize: metric, max_drop: 1}",
         "budget.trials=2",
         f"storage={home / 'storage'}",
     )

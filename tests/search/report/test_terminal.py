@@ -209,3 +209,11 @@ def test_the_time_left(trials, budget, ranks, at_once, expected):
 def test_a_rough_duration_is_within_a_half(seconds):
     amount, unit = rough_duration(seconds).split()
     assert float(amount) * {"s": 1, "min": 60, "h": 3600, "days": 86400}[unit] == pytest.approx(seconds, rel=0.5)
+
+
+def test_the_searchs_best_trial_is_no_longer_named_once_a_rerun_has_ended(plan):
+    trials = [trial("t000", 0.8, 100, role="baseline"), trial("t001", 0.8, 200, (2, 32, 1))]
+    ranking, goal = plan.confirmation(trials)[0], plan.sweep.goal
+    assert "best so far t001" in terminal.best_line(trials, ranking, goal)
+    rerun = trial("t002", 0.8, 90, (2, 32, 1), role="confirm", rerun_of="t001")
+    assert terminal.best_line([*trials, rerun], ranking, goal) is None
