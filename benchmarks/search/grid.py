@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from statistics import fmean, median
 
+from benchmarks.large_batch.table import Row
 from benchmarks.search.recording import Curves, Point, Share, final_map50
 from search._plan.plan import Plan
 from search._policy.space import Space
@@ -16,6 +17,8 @@ _TRUTH_SEEDS, _SPARE_SEEDS = (2, 3), (4, 5)
 # The rates that the search tries first and second, as multiples of each optimizer's rule.
 _RATES: dict[Optimizer, tuple[float, ...]] = {"recipe": (1, 1.5), "muon": (1, 0.5)}
 _RECIPE_LENGTHS = (1, 0.5)
+# One seed is enough for a point that it puts this far from the mAP that it needs.
+_FAR = 4 * USUAL_DEVIATION
 # A point is in doubt if its search seeds' mean is within this many deviations of the mAP that it needs.
 _DOUBT = 3
 # The median gap between two normal draws, in deviations.
@@ -33,11 +36,11 @@ def points_of(space: Space, batches: Sequence[int], *, full: bool) -> Iterator[P
     """Yields the points to record, with the settings that the search gives them.
 
     The `full` grid has every length at both rates. Otherwise only whole trainings above the recipe's batch get the
-    second rate, as the search tunes the rate at that length. And the recipe's optimizer, which seldom gains by a
-    shorter training, gets only one shorter length.
+    second rate. The recipe's optimizer, which seldom gains by a shorter training, gets only one shorter length. Other
+    optimizers leave out the recipe's own batch, which is slow on eight GPUs.
     """
     for optimizer, batch, length in product(space.optimizers, batches, space.lengths):
-        if full or optimizer != "recipe" or length in _RECIPE_LENGTHS:
+        if full or (length in _RECIPE_LENGTHS if optimizer == "recipe" else batch > space.recipe_batch):
             rates = _RATES[optimizer][: 2 if full or (length == 1 and batch > space.recipe_batch) else 1]
             for rate, settings in product(rates, space.variants(batch, optimizer, length)):
                 yield Point(batch, rate, settings)
@@ -59,20 +62,28 @@ def shares_of(plan: Plan) -> list[Share]:
 def needed_runs(plan: Plan, points: Sequence[Point], curves: Curves) -> list[Run]:
     """Returns the runs that a replay still lacks, in the order in which to train them.
 
-    The search seeds of all points come first. They show which points are in doubt, and only those need other seeds. The
-    baseline sets the mAP that all need, so it gets the most.
+    All points get one seed, and those near the needed mAP get the second search seed. That shows which points are in
+    doubt, and only those need other seeds. The baseline sets the mAP that all need, so it gets the most.
     """
     baseline, *_ = points = _with_controls(plan, points)
-    if lacking := _lacking(points, SEARCH_SEEDS, curves):
+    if lacking := _lacking([baseline], SEARCH_SEEDS, curves) + _lacking(points[1:], SEARCH_SEEDS[:1], curves):
         return lacking
-    doubted = _in_doubt(points, curves, plan.sweep.goal.max_map_drop)
+    near = _near(points, curves, plan.sweep.goal.max_map_drop)
+    if lacking := _lacking(near, SEARCH_SEEDS, curves):
+        return lacking
+    doubted = _in_doubt(near, curves, plan.sweep.goal.max_map_drop)
     return _lacking([baseline], _TRUTH_SEEDS + _SPARE_SEEDS[:1], curves) + _lacking(doubted, _TRUTH_SEEDS, curves)
 
 
 def spare_runs(plan: Plan, points: Sequence[Point], curves: Curves) -> list[Run]:
     """Returns the runs that would make the truth more exact, once none is needed."""
-    baseline, *_ = points = _with_controls(plan, points)
-    return _lacking([baseline, *_in_doubt(points, curves, plan.sweep.goal.max_map_drop)], _SPARE_SEEDS, curves)
+    points, drop = _with_controls(plan, points), plan.sweep.goal.max_map_drop
+    return _lacking([points[0], *_in_doubt(_near(points, curves, drop), curves, drop)], _SPARE_SEEDS, curves)
+
+
+def search_seeds(rows: dict[int, Row]) -> list[int]:
+    """Returns the search seeds that a point was recorded with."""
+    return [seed for seed in SEARCH_SEEDS if seed in rows]
 
 
 def _with_controls(plan: Plan, points: Sequence[Point]) -> list[Point]:
@@ -81,6 +92,13 @@ def _with_controls(plan: Plan, points: Sequence[Point]) -> list[Point]:
 
 def _lacking(points: Sequence[Point], seeds: Sequence[int], curves: Curves) -> list[Run]:
     return [(point, seed) for seed, point in product(seeds, points) if seed not in curves[point]]
+
+
+def _near(points: Sequence[Point], curves: Curves, drop: float) -> list[Point]:
+    """Returns the baseline, which is the first of `points`, and the points that one seed does not decide."""
+    baseline, *others = points
+    needed = fmean(final_map50(curves[baseline][seed]) for seed in SEARCH_SEEDS) - drop
+    return [baseline, *(x for x in others if abs(final_map50(curves[x][SEARCH_SEEDS[0]]) - needed) < _FAR)]
 
 
 def _in_doubt(points: Sequence[Point], curves: Curves, drop: float) -> list[Point]:

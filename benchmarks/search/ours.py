@@ -9,7 +9,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.search.grid import SEARCH_SEEDS
+from benchmarks.search.grid import search_seeds
+from benchmarks.search.recording import Point
 from benchmarks.search.world import World
 from search._core.trial import Timing, Trial
 from search._driver.controller import TrialController
@@ -67,7 +68,8 @@ def sweep(world: World, seed: int) -> Sweep:
         while not controller.exhausted:
             for trial in iter(controller.start_next, None):
                 candidate = candidate_of(trial)
-                recorded = SEARCH_SEEDS[trial.seed % 2] if trial.rerun_of else world.seed_of(candidate, seed)
+                seeds = search_seeds(world.curves[Point.of(candidate)])
+                recorded = seeds[trial.seed % len(seeds)] if trial.rerun_of else world.seed_of(candidate, seed)
                 for seconds, report in world.reports(candidate, recorded, rng, plan.spec(trial).gradient_noise):
                     heapq.heappush(events, (now + seconds, next(order), trial, seconds, report))
             now, _, trial, seconds, report = heapq.heappop(events)

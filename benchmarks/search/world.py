@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, median, median_low
 
 from benchmarks.large_batch.table import Row
-from benchmarks.search.grid import SEARCH_SEEDS, needed_runs, shares_of
+from benchmarks.search.grid import SEARCH_SEEDS, needed_runs, search_seeds, shares_of
 from benchmarks.search.planning import plan_of
 from benchmarks.search.recording import Point, Recording, Share, final_map50
 from search._plan.plan import Plan
@@ -97,7 +97,7 @@ class World:
         A point has none of those only if the search seeds leave no doubt whether it is accurate. They then stand in.
         """
         rows = self.curves[Point.of(candidate)]
-        return fmean(final_map50(rows[seed]) for seed in rows.keys() - set(SEARCH_SEEDS) or SEARCH_SEEDS)
+        return fmean(final_map50(rows[seed]) for seed in rows.keys() - set(SEARCH_SEEDS) or rows)
 
     def is_accurate(self, candidate: Candidate) -> bool:
         return self.true_map50(candidate) >= self._needed
@@ -106,11 +106,11 @@ class World:
         return bool(pick and self.is_accurate(pick) and self.true_cost(pick) <= WITHIN * self.true_cost(best))
 
     def seed_of(self, candidate: Candidate, search_seed: int) -> int:
-        """Returns which of the two recorded search seeds this search gets for the candidate."""
+        """Returns which of the recorded search seeds this search gets for the candidate."""
         settings = candidate.settings
         point = candidate.layout.global_batch, float(candidate.lr_factor), float(settings.warmup_factor)
         others = "".join(f" {x}" for x in (settings.optimizer, settings.length_factor) if x not in ("recipe", 1))
-        return random.Random(f"{search_seed} {point}{others}").choice(SEARCH_SEEDS)
+        return random.Random(f"{search_seed} {point}{others}").choice(search_seeds(self.curves[Point.of(candidate)]))
 
     def reports(
         self, candidate: Candidate, seed: int, rng: random.Random, noise: bool

@@ -91,6 +91,10 @@ class Schedule:
         """
         return replace(self, warmup=images, power=self.power if self.policy in ("poly", "random") else 1)
 
+    def decayed_linearly(self) -> "Schedule":
+        """Returns the schedule with a linear warm-up, and then a rate that falls in a straight line to 0 at the end."""
+        return replace(self, policy="poly", power=1, milestones=(), scales=(), slope=0)
+
     def snapped(self, global_batch: int) -> "Schedule":
         """Returns the schedule with every point rounded up to a whole update, as a cfg requires."""
         return self._moved(lambda point: -(-point // global_batch) * global_batch)

@@ -334,6 +334,8 @@ class Trainer(ABC):
         `images` is the length at a `length_factor` of 1, and defaults to the recipe's.
         """
         schedule = self.resized(max(1, round((images or self.schedule.images) * settings.length_factor)))
+        if settings.optimizer == "muon" and not self.epoch:  # Ultralytics' own schedule already decays evenly.
+            schedule = schedule.decayed_linearly()
         if settings.warmup_updates is not None:
             return schedule.warmed_linearly(settings.warmup_updates * layout.global_batch)
         if self.epoch and settings.length_factor != 1 and schedule.warmup < self.schedule.warmup:

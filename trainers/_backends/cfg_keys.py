@@ -38,6 +38,18 @@ def _yolo(default: Value, **more: Any) -> CfgKey:
 
 
 POWER_POLICIES = ("poly", "random")
+DECAY_KEYS = (
+    "policy",
+    "power",
+    "steps",
+    "scales",
+    "step",
+    "scale",
+    "gamma",
+    "sgdr_cycle",
+    "sgdr_mult",
+    "learning_rate_min",
+)
 _POWER = Condition(
     "a burn_in, or policy=poly or random",
     ("burn_in", "policy"),

@@ -23,10 +23,11 @@ _WINDOWS, BRIEF_WINDOWS = 5, 3
 _WINDOW_S = 1.0
 # A profile without network-only timing is "brief". Its windows are cut short of `_WINDOW_S` where one would otherwise
 # cost more than this share of a trial.
-_BRIEF_SHARE, _FEWEST_BRIEF_UPDATES = 1 / 40, 10
-# Non-maximum suppression takes this many images at once, which sets an evaluation's peak memory on a GPU.
+_BRIEF_SHARE, _FEWEST_BRIEF_UPDATES = 1 / 100, 10
+# Non-maximum suppression takes this many images at once, which sets an evaluation's peak memory on a GPU. It takes as
+# long there for fewer images, so a timing of fewer would overstate an evaluation several times.
 _EVALUATED_ON_GPU = 128
-_EVALUATED_ON_CPU, _EVALUATED_FOR_TIME = 16, 32
+_EVALUATED_ON_CPU, _TIMED_ON_CPU = 16, 32
 _FORWARD_SHARE = 1 / 3
 
 
@@ -96,7 +97,7 @@ class _Profile:
         given = session.updater, session.project, session.spec
         warm_up_evaluation(*given, _EVALUATED_ON_GPU if self._on_gpu else _EVALUATED_ON_CPU)
         mine = math.ceil(len(session.project.dataset.val) / session.group.size)
-        count = min(mine, _EVALUATED_FOR_TIME)
+        count = min(mine, _EVALUATED_ON_GPU if self._on_gpu else _TIMED_ON_CPU)
         return session.seconds_of(lambda: mimic_evaluation(*given, count)) * mine / count
 
     def _rounds(self, brief: bool) -> int:
