@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, Self, get_args
 
 from trainers._api.schedule import Schedule
-from trainers._api.settings import NORMALISED_EXPONENT, RULE_BATCH, RULES, Optimizer, Settings
+from trainers._api.settings import RULES, Optimizer, Settings
 
 Device = Literal["cuda", "cpu"]
 Fork = Literal["alexeyab", "hank"]
@@ -72,8 +72,8 @@ class Baseline:
 
     def scaled_rate(self, global_batch: int, lr_factor: float, optimizer: Optimizer = "recipe") -> float:
         """Returns the learning rate that the optimizer's scaling rule gives for `global_batch`, times `lr_factor`."""
-        if rate := RULES[optimizer].rate:
-            return tidy(rate * (global_batch / RULE_BATCH) ** NORMALISED_EXPONENT * lr_factor)
+        if rate := RULES[optimizer].rate_at(global_batch):
+            return tidy(rate * lr_factor)
         return tidy(self.learning_rate * (global_batch / self.layout.global_batch) ** self.exponent * lr_factor)
 
 

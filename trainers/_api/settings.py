@@ -49,6 +49,9 @@ class OptimizerRule:
     warmup_share: float
     """A linear warm-up takes at most this share of the training. This limit overrides `warmup_updates`."""
 
+    def rate_at(self, global_batch: int) -> float | None:
+        return self.rate and self.rate * (global_batch / RULE_BATCH) ** NORMALISED_EXPONENT
+
     def warmup(self, global_batch: int, images: int, recipe_warmup: int) -> int:
         """Returns the updates of a linear warm-up in a training of `images`. `recipe_warmup` also counts images."""
         wanted = max(self.warmup_updates, round(recipe_warmup / global_batch))
@@ -61,5 +64,5 @@ NORMALISED_EXPONENT = 0.5
 RULES: dict[Optimizer, OptimizerRule] = {
     "recipe": OptimizerRule(rate=None, warmup_updates=150, warmup_share=0.25),
     "adamw": OptimizerRule(rate=0.002, warmup_updates=100, warmup_share=0.2),
-    "muon": OptimizerRule(rate=0.005, warmup_updates=50, warmup_share=0.1),
+    "muon": OptimizerRule(rate=0.008, warmup_updates=50, warmup_share=0.04),
 }

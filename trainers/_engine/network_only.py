@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from trainers._engine.session import TrainSession
 
-_SECONDS = 1
+_SECONDS = 0.5
 _FEWEST_UPDATES = 2
 _TRIAL_UPDATES_PER_UPDATE = 25
 
 
 def network_only_images_per_s(session: TrainSession, images_per_s: float) -> float | None:
-    """Times updates of the network alone for about a second. This corrupts the weights, so call it after training.
+    """Times updates of the network alone for about half a second. This corrupts the weights, so call it after training.
 
     Returns None if the trial was so short that this would add much to its cost, or if any rank cannot prepare.
     """

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain, pairwise
 
 import cv2
 import numpy as np
@@ -68,8 +69,13 @@ def detect_with(
     channels = inference.input.channels
     detections: dict[int, Detections] = {}
     with ThreadPoolExecutor(threads) as pool:
-        for group in _groups(limits):
-            fitted = list(pool.map(lambda index: fit(read_image(paths[index], channels), inference), group))
+        decoding = (
+            (group, pool.map(lambda index: fit(read_image(paths[index], channels), inference), group))
+            for group in _groups(limits)
+        )
+        # `pairwise` looks one group ahead, so the threads decode that while the network runs on this one.
+        for (group, decoded), _ in pairwise(chain(decoding, [([], iter(()))])):
+            fitted = list(decoded)
             found = detect_fitted(forward, inference, fitted, limits[group].tolist(), batch, device)
             detections.update(zip(group, found, strict=True))
     return [detections[index] for index in range(len(paths))]

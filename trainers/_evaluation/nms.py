@@ -8,32 +8,49 @@ from torch import Tensor
 from trainers._evaluation.inference import Inference
 from trainers._model.boxes import centre_distance, iou
 
-_STEPS_PER_CHECK = 10
+# This many boxes of each image are decided together. One at a time, a GPU would only wait for kernel launches.
+_BLOCK = 64
 
 
 def suppress(candidates: Tensor, limits: Sequence[int], inference: Inference) -> list[Tensor]:
     """Keeps the best-scoring of the overlapping boxes of each class, and at most `limits[i]` boxes of image i.
 
     `candidates` is images × slots × 6 (box, score, class), with a score of 0 in unused slots. Returns each image's rows
-    on the CPU, best first. All images take each greedy step together.
+    on the CPU, best first. The result is that of the greedy method, which takes one box after another.
     """
-    # Each of the six columns gets its own stretch of memory. Interleaved, they cannot use a CPU's vector instructions.
-    candidates = candidates.movedim(-1, 0).contiguous().movedim(0, -1)
-    boxes, scores, classes = candidates[..., :4], candidates[..., 4].clone(), candidates[..., 5]
-    images = torch.arange(len(candidates), device=candidates.device)
-    exponent = inference.distance_exponent
-    picks, found = [], []
-    for step in range(max(limits)):
-        score, slot = scores.max(dim=1)
-        pick = candidates[images, slot]
-        picks.append(pick)
-        found.append(score > 0)
-        if step % _STEPS_PER_CHECK == 0 and not found[-1].any():
+    device, most = candidates.device, max(limits)
+    order = candidates[..., 4].argsort(dim=1, descending=True, stable=True)
+    candidates = _by_column(candidates.take_along_dim(order[..., None], dim=1))
+    kept = _by_column(candidates.new_zeros((len(candidates), most + 1, 6)))  # The last slot takes what is not kept.
+    wanted, counts = torch.tensor(limits, device=device), torch.zeros(len(limits), dtype=torch.int64, device=device)
+    for block in candidates.split(_BLOCK, dim=1):
+        images = ((block[:, 0, 4] > 0) & (counts < wanted)).nonzero()[:, 0]
+        if not len(images):
             break
-        overlap = iou(pick[:, None, :4], boxes)
-        if exponent is not None:
-            overlap -= centre_distance(pick[:, None, :4], boxes) ** exponent
-        scores.masked_fill_((overlap > inference.overlap) & (classes == pick[:, 5:]), 0)
-        scores[images, slot] = 0
-    kept = zip(torch.stack(picks, dim=1).cpu(), torch.stack(found, dim=1).cpu(), limits, strict=True)
-    return [rows[real][:limit] for rows, real, limit in kept]
+        block, before = _by_column(block[images]), counts[images]
+        survives = _survivors(_by_column(kept[images, : int(before.max())]), block, inference)
+        places = before[:, None] + survives.cumsum(dim=1) - 1
+        kept[images[:, None], places.masked_fill(~survives, most).clamp(max=most)] = block
+        counts[images] = before + survives.sum(dim=1)
+    found = zip(kept.contiguous().cpu(), counts.minimum(wanted).tolist(), strict=True)
+    return [rows[:count].clone() for rows, count in found]
+
+
+def _survivors(kept: Tensor, block: Tensor, inference: Inference) -> Tensor:
+    """Returns which boxes of `block` neither a kept box nor a better survivor of the block suppresses."""
+    better, worse = torch.cat([kept, block], dim=1)[:, :, None], block[:, None]
+    overlap = iou(better[..., :4], worse[..., :4])
+    if inference.distance_exponent is not None:
+        overlap -= centre_distance(better[..., :4], worse[..., :4]) ** inference.distance_exponent
+    beats = (overlap > inference.overlap) & (better[..., 5] == worse[..., 5]) & (better[..., 4] > 0)
+    by_kept, within = beats[:, : kept.shape[1]], beats[:, kept.shape[1] :].triu(diagonal=1)
+    survives = in_play = (block[..., 4] > 0) & ~by_kept.any(dim=1)
+    # A box depends only on better ones, so each round settles at least one more. A few rounds settle most blocks.
+    while not torch.equal(survives, revised := in_play & ~(within & survives[..., None]).any(dim=1)):
+        survives = revised
+    return survives
+
+
+def _by_column(rows: Tensor) -> Tensor:
+    """Gives each of the six columns its own stretch of memory, so that a CPU can use its vector instructions."""
+    return rows.movedim(-1, 0).contiguous().movedim(0, -1)

@@ -215,11 +215,21 @@ def test_the_loss_scale_continues_a_stored_grad_scalers_state_by_the_same_rule()
 @given(st.integers(1, 1024), st.integers(1024, 2**15), st.sampled_from(["adamw", "muon"]))
 def test_timescales_are_constant_up_to_1024_and_then_hold_in_images(small, large, name):
     def per_image(batch):
-        scales, rate = timescales_at(batch), Baseline(Layout(1, 64, 1), 0.001).scaled_rate(batch, 1, name)
+        scales, rate = (
+            timescales_at(name, batch, 100_000),
+            Baseline(Layout(1, 64, 1), 0.001).scaled_rate(batch, 1, name),
+        )
         return [x / batch for x in (math.log(scales.momentum), math.log(scales.square_momentum), rate * scales.decay)]
 
-    assert timescales_at(small) == timescales_at(1024)
+    assert timescales_at(name, small, 10 * small) == timescales_at(name, 1024, 100_000)
     assert per_image(large) == pytest.approx(per_image(1024))
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_in_a_long_training_the_weights_remember_a_sixth_of_it(name):
+    batch, updates = 256, 500_000
+    rate = Baseline(Layout(1, 64, 1), 0.001).scaled_rate(batch, 1, name)
+    assert 1 / (rate * timescales_at(name, batch, batch * updates).decay) == pytest.approx(updates / 6)
 
 
 @given(st.lists(st.tuples(st.integers(1, 1024), st.integers(1, 9216)), max_size=20), st.sampled_from([CPU, CUDA]))

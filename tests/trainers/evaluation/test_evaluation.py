@@ -23,6 +23,7 @@ from trainers._evaluation.nms import suppress
 from trainers._evaluation.scoring import score
 from trainers._evaluation.standalone import evaluate
 from trainers._evaluation.trained import TrainedCfg
+from trainers._model.boxes import iou
 from trainers._model.network import Network
 
 
@@ -215,6 +216,24 @@ def test_suppression_is_greedy_per_class_and_by_darknets_measure(changes, kept):
     assert cut[:, 4].tolist() == pytest.approx(kept[:2])
     assert full[:, 4].tolist() == pytest.approx(kept)
     assert len(empty) == 0
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("size", [0.03, 0.2, 0.6])
+def test_suppression_in_blocks_keeps_what_one_box_after_another_keeps(size, device):
+    inference, limits = Inference.of_cfg(read_architecture(demo_cfg(nms_kind="default"))), [300, 70, 1, 300]
+    candidates = torch.rand((4, 300, 6), generator=torch.Generator().manual_seed(0))
+    candidates[..., 2:4] = size * (0.5 + candidates[..., 2:4])
+    candidates[..., 4:] = (candidates[..., 4:] * torch.tensor([20, 2])).floor()  # Equal scores, and unused slots.
+    # In this chain each box overlaps only its neighbours, so whether it stays depends on all those before it.
+    candidates[3] = torch.tensor([[0.02 * index, 0.5, 0.075, 0.1, 300 - index, 0] for index in range(300)])
+    for rows, limit, found in zip(candidates, limits, suppress(candidates.to(device), limits, inference), strict=True):
+        kept = rows[:0]
+        for row in sorted(rows[rows[:, 4] > 0], key=lambda row: -row[4]):
+            if not ((iou(kept[:, :4], row[None, :4]) > inference.overlap) & (kept[:, 5] == row[5])).any():
+                kept = torch.cat([kept, row[None]])
+        assert torch.equal(found, kept[:limit])
+    assert len(found) == 150
 
 
 GRID = 64

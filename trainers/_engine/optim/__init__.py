@@ -14,11 +14,10 @@ from trainers._engine.optim.timescales import timescales_at
 
 def other_optimizer(spec: TrialSpec, trainables: Sequence[Trainable], precision: str) -> Optimizer | None:
     """Builds the optimizer that `spec` names, unless that is the recipe's. `precision` has "auto" resolved."""
-    device, timescales = trainables[0].parameter.device, timescales_at(spec.layout.global_batch)
-    match spec.settings.optimizer:
-        case "recipe" | "sgd":
-            return None
-        case "adamw":
-            return AdamW(trainables, timescales, device)
-        case "muon":
-            return Muon(trainables, timescales, device, precision)
+    if (name := spec.settings.optimizer) in ("recipe", "sgd"):
+        return None
+    device, timescales = (
+        trainables[0].parameter.device,
+        timescales_at(name, spec.layout.global_batch, spec.schedule.images),
+    )
+    return Muon(trainables, timescales, device, precision) if name == "muon" else AdamW(trainables, timescales, device)

@@ -1,12 +1,16 @@
-"""How the averages and the weight decay of AdamW and Muon follow the global batch."""
+"""How the averages and the weight decay of AdamW and Muon follow the global batch and the training's length."""
 
 from dataclasses import dataclass
 
-from trainers._api.settings import NORMALISED_EXPONENT
+from trainers._api.settings import NORMALISED_EXPONENT, RULES, Optimizer
 
-_MOMENTUM, _SQUARE_MOMENTUM, _DECAY = 0.9, 0.99, 0.05
-# These three values were measured to work from a batch of 64 up to this one.
+_MOMENTUM_AND_DECAY = {"adamw": (0.9, 0.05), "muon": (0.8, 0.3)}
+_SQUARE_MOMENTUM = 0.99
+# These values were measured to work up to this batch.
 _LARGEST_UNSCALED_BATCH = 1024
+# Weight decay makes the weights forget all but the last 1 / (rate × decay) updates. The best such span is a share of
+# the training (Wang and Aitchison, 2024), so a constant decay would be far too strong for a long one.
+_SHORTEST_MEMORY = 1 / 6
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,14 @@ class Timescales:
     """The decoupled weight decay. An update shrinks each kernel by this share, times the learning rate."""
 
 
-def timescales_at(global_batch: int) -> Timescales:
+def timescales_at(optimizer: Optimizer, global_batch: int, images: int) -> Timescales:
     """Returns constants up to a batch of 1,024. Above it, each timescale stays the same when counted in images.
 
     At k times that batch an update stands for k updates, so each β becomes β^k, and rate × decay must grow k-fold. The
-    rate's own rule supplies k^`NORMALISED_EXPONENT` of that.
+    rate's own rule supplies k^`NORMALISED_EXPONENT` of that. A long training of `images` gets a weaker decay.
     """
-    k = max(1.0, global_batch / _LARGEST_UNSCALED_BATCH)
-    return Timescales(_MOMENTUM**k, _SQUARE_MOMENTUM**k, _DECAY * k ** (1 - NORMALISED_EXPONENT))
+    k, (momentum, decay) = max(1.0, global_batch / _LARGEST_UNSCALED_BATCH), _MOMENTUM_AND_DECAY[optimizer]
+    rate = RULES[optimizer].rate_at(global_batch)
+    assert rate
+    strongest = global_batch / (rate * _SHORTEST_MEMORY * images)
+    return Timescales(momentum**k, _SQUARE_MOMENTUM**k, min(decay * k ** (1 - NORMALISED_EXPONENT), strongest))
