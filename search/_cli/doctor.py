@@ -1,9 +1,10 @@
-"""`yolosweep doctor` lists the GPUs and verifies the driver, the libraries and the installed trainers."""
+"""`yolosweep doctor` lists the GPUs and verifies the driver, the libraries, the cache and the installed trainers."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 
+from search._cli.doctor_cache import cache_check
 from search._cli.doctor_checks import Checkup, examine
 from search._cli.doctor_programs import external_trainers
 from search._core.config import read_sweep
@@ -17,7 +18,7 @@ def main(sweep_file: Path | None, as_json: bool) -> None:
     raise_on_signals()
     sweep, file = read_sweep(sweep_file) if sweep_file else (None, None)
     checkup = examine(sweep.devices if sweep else None, file)
-    checkup.checks += external_trainers(sweep, file)
+    checkup.checks += [cache_check(), *external_trainers(sweep, file)]
     gpus = checkup.inventory.gpus
     if as_json:
         document = {

@@ -7,6 +7,7 @@ import socket
 from array import array
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +15,15 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from trainers._datasets.dataset import Dataset, Split
+from trainers._io.disk_cache import COMPLETE_MARKER, Lease, unused_bytes
 from trainers._io.errors import InputError, bad_input
 from trainers._io.files import read_bytes, write_atomically
 
 _CHUNK_BYTES = 32 * 2**20
 _CHUNK_FILES = 1000
-_COMPLETE_MARKER = "whole"
+
+_leases: dict[Path, Lease] = {}
+"""The copies that this process uses, by folder. Any later trial may read them, so they are held until it ends."""
 
 
 class Identity(NamedTuple):
@@ -67,10 +71,15 @@ def bring(
     """Returns the dataset with paths that this machine can read, and yields after each short piece of work.
 
     If this machine has identical images at the same paths, they are used, and the file `verified` records that.
-    Otherwise `fetch` copies them into `cache`, once for all processes and sweeps.
+    Otherwise `fetch` copies them into `cache`, once for all processes and sweeps. The copy is made even if it
+    exceeds the cache's limit, since nothing could be trained without it.
     """
     folder = cache / manifest.digest[:32]
-    if not (folder / _COMPLETE_MARKER).exists():
+    if (folder / COMPLETE_MARKER).exists():
+        with suppress(OSError):  # A copy that this user may only read is used as it is.
+            _leases[folder] = Lease(folder)
+            _leases[folder].claim(size := sum(manifest.sizes), at_least=size)
+    if not (folder / COMPLETE_MARKER).exists():  # It may also have been removed just before the lease began.
         if not verified.exists() and (stamps := (yield from _stamps_if_here(manifest))):
             write_atomically(verified, array("q", stamps).tobytes())
         if verified.exists():
@@ -125,7 +134,8 @@ def _stamps_if_here(manifest: Manifest) -> Generator[None, None, list[int] | Non
 
 
 def _copy(manifest: Manifest, folder: Path, fetch: Callable[[Sequence[str]], list[bytes]]) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
+    _leases[folder] = lease = Lease(folder)
+    folder.mkdir(exist_ok=True)
     lock = FileLock(folder / ".lock", timeout=1, thread_local=False)
     while not lock.is_locked:
         try:
@@ -133,12 +143,13 @@ def _copy(manifest: Manifest, folder: Path, fetch: Callable[[Sequence[str]], lis
         except Timeout:
             yield
     try:
-        if (folder / _COMPLETE_MARKER).exists():
+        if (folder / COMPLETE_MARKER).exists():
             return
         for leftover in folder.glob("[0-9]*"):
             shutil.rmtree(leftover)
-        if (needed := sum(manifest.sizes)) > (free := shutil.disk_usage(folder).free):
+        if (needed := sum(manifest.sizes)) > (free := shutil.disk_usage(folder).free + unused_bytes()):
             raise _no_space(folder.parent, f"it takes {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} are free")
+        lease.claim(needed, at_least=needed)
         for chunk in manifest.chunks():
             for index, content in enumerate(fetch(manifest.paths[chunk]), chunk.start):
                 path = manifest.paths[index]
@@ -148,7 +159,7 @@ def _copy(manifest: Manifest, folder: Path, fetch: Callable[[Sequence[str]], lis
                 _cached_path(folder, index, path).write_bytes(content)
             yield
         os.sync()  # The images must be on disk before the marker is, in case of a power cut.
-        (folder / _COMPLETE_MARKER).touch()
+        (folder / COMPLETE_MARKER).touch()
     finally:
         lock.release()
 

@@ -8,8 +8,6 @@ import fcntl
 import hashlib
 import io
 import os
-import shutil
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,6 +22,7 @@ from numpy.typing import NDArray
 
 from trainers._darknet.architecture import Shape
 from trainers._datasets.images import Image, read_image, with_channel_axis
+from trainers._io import disk_cache
 from trainers._io.files import cache_folder, write_atomically
 
 _FORMAT = 2  # Increase this whenever `read_image` gives different pixels for the same file.
@@ -31,7 +30,6 @@ _PIXELS, _INDEX = ".pixels", ".npz"
 # A large image is shrunk to this many times the largest input, which is the most that the usual crops zoom in.
 _DETAIL = 2
 _IMAGES_PER_ROUND = 128
-_IDLE_S = 600  # An unused file is kept this long, because a sweep between two trials still needs it.
 
 
 class DecodedImage(NamedTuple):
@@ -56,6 +54,7 @@ class ImageCache:
         cv2.setNumThreads(0)
         self._paths, self._largest, self._fitted = paths, largest, fitted
         self._file: BinaryIO | None = None
+        self._lease: disk_cache.Lease | None = None
         self.index: NDArray[np.int64] = np.empty((0, 6), np.int64)
         """An `index_row` for each image in the file."""
         self.problem: str | None = None
@@ -64,12 +63,16 @@ class ImageCache:
         """The file's name: a hash of everything that affects its content."""
         if not limit:
             return
-        folder = cache_folder("pictures")
+        folder = cache_folder(disk_cache.PICTURES)
         try:
             self._open(folder, limit, threads)
         except OSError as error:
+            self.close()
             self.index = self.index[:0]
             self.problem = f"{folder} cannot hold decoded images ({error.strerror}), so each is decoded at every use"
+        except BaseException:
+            self.close()
+            raise
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -95,33 +98,36 @@ class ImageCache:
 
     def close(self) -> None:
         if self._file:
-            with suppress(OSError):
-                os.utime(self._file.name)
             self._file.close()
+        if self._lease:
+            self._lease.close()
 
     def _open(self, folder: Path, limit: int, threads: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"{self.key}{_PIXELS}"
+        entry, path = folder / self.key, folder / f"{self.key}{_PIXELS}"
+        room = self._load_index(path)
+        # A file that stayed small for lack of room is rebuilt once there is much more.
+        if room is not None and len(self.index) < len(self) and min(limit, disk_cache.room_bytes()) > 2 * room:
+            disk_cache.discard(entry)
+        self._lease = lease = disk_cache.Lease(entry)
         with path.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            room = self._load_index(path)
-            # A file that stayed small because the disk was full is rebuilt once there is much more room.
-            if room is None or (len(self.index) < len(self) and _room(folder, limit) > 2 * room):
+            if (room := self._load_index(path)) is None:
                 path.unlink(missing_ok=True)
-                _remove_unused(folder)
-                self._fill(path, room := _room(folder, limit), threads)
-            path.touch()
+                room = self._fill(path, lease, limit, threads)
+            lease.claim(self.cached_bytes, at_least=self.cached_bytes)
             self._file = path.open("rb")
-            fcntl.flock(self._file, fcntl.LOCK_SH)
         if len(self.index) < len(self) and room < limit:
-            self.problem = f"{folder} had too little room for the cache (it holds {len(self.index):,} decoded images)"
+            self.problem = (
+                f"{folder} had too little room for the cache (it holds {len(self.index):,} decoded images). "
+                f"Free some of the disk, or raise {disk_cache.LIMIT_VARIABLE}"
+            )
 
     def _load_index(self, path: Path) -> int | None:
         """Loads the index, and returns the bytes that the file was allowed to take, or None if it is incomplete.
 
         The index is written last, so a matching index shows that the file is whole.
         """
-        empty = self.index
+        empty = self.index[:0]
         with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path.with_suffix(_INDEX)) as stored:
             self.index = stored["index"]
             if self.cached_bytes == path.stat().st_size:
@@ -129,14 +135,21 @@ class ImageCache:
         self.index = empty
         return None
 
-    def _fill(self, path: Path, room: int, threads: int) -> None:
-        rows = []
+    def _fill(self, path: Path, lease: disk_cache.Lease, limit: int, threads: int) -> int:
+        """Writes the file and its index, and returns the bytes that it was allowed to take."""
+        rows: list[tuple[int, ...]] = []
+        room, claimed = limit, 0
         try:
             with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
                 rounds = (self._paths[at : at + _IMAGES_PER_ROUND] for at in range(0, len(self), _IMAGES_PER_ROUND))
                 for image in (image for paths in rounds for image in pool.map(self._decode, paths)):
-                    if file.tell() + image.pixels.nbytes > room:
+                    if (end := file.tell() + image.pixels.nbytes) > limit:
                         break
+                    if end > claimed:  # The whole size is not known yet, so room is claimed a round at a time.
+                        ahead = image.pixels.nbytes * min(_IMAGES_PER_ROUND, len(self) - len(rows))
+                        if end > (claimed := lease.claim(min(limit, file.tell() + ahead))):
+                            room = claimed
+                            break
                     rows.append(index_row(file.tell(), image))
                     file.write(image.pixels.data)
                 file.flush()
@@ -148,6 +161,7 @@ class ImageCache:
             path.unlink(missing_ok=True)
             raise
         self.index = index
+        return room
 
     def _decode(self, path: str) -> DecodedImage:
         pixels = read_image(path, self._largest.channels)
@@ -169,17 +183,3 @@ def _key(paths: Sequence[str], largest: Shape, limit: int) -> str:
             status = Path(path).stat()
             digest.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     return digest.hexdigest()[:32]
-
-
-def _room(folder: Path, limit: int) -> int:
-    return min(limit, shutil.disk_usage(folder).free // 2)
-
-
-def _remove_unused(folder: Path) -> None:
-    """Deletes the cache files that no process has open and that have been idle for `_IDLE_S`."""
-    for path in folder.glob(f"*{_PIXELS}"):
-        with suppress(OSError), path.open("r+b") as file:
-            if time.time() - path.stat().st_mtime > _IDLE_S:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                for suffix in (_INDEX, _PIXELS, ".lock"):
-                    path.with_suffix(suffix).unlink(missing_ok=True)

@@ -95,6 +95,7 @@ def test_without_a_driver_two_cpu_ranks_compute_and_all_reduce(monkeypatch, caps
     document = doctor(capsys)
     assert (document["ok"], document["device"], document["gpus"]) == (True, "cpu", [])
     assert "all_reduce: exact over gloo on CPU rank 0, CPU rank 1" in found(document, "ok")
+    assert "of decoded images" in found(document, "ok")
     assert "GPU" not in found(document, "ok").partition("darknet:")[0]
     assert {"fp32", "fp16", "bf16"} < {check["name"] for check in document["checks"] if check["status"] == "ok"}
 

@@ -13,6 +13,7 @@ from trainers._datasets.image_watch import ImageWatch
 from trainers._datasets.reading import read_dataset
 from trainers._datasets.staging import Manifest, bring
 from trainers._io.errors import InputError
+from trainers._io.files import cache_folder
 
 
 class Node:
@@ -20,6 +21,7 @@ class Node:
 
     def __init__(self, folder, demo_data):
         self.folder, self.original, self.fetched = folder, demo_data.parent, []
+        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
         shutil.copytree(self.original, folder / "data")
         self.dataset = read_dataset(folder / "data" / "data.yaml")
         self.manifest = Manifest.of(self.dataset)
@@ -29,7 +31,7 @@ class Node:
         return [(self.original / Path(path).relative_to(self.folder / "data")).read_bytes() for path in paths]
 
     def bring(self, fetch=None):
-        steps = bring(self.dataset, self.manifest, self.folder / "cache", self.folder / "seen", fetch or self.fetch)
+        steps = bring(self.dataset, self.manifest, cache_folder("datasets"), self.folder / "seen", fetch or self.fetch)
         with pytest.raises(StopIteration) as done:
             while True:
                 next(steps)
@@ -78,7 +80,7 @@ def test_a_copy_that_was_cut_off_or_is_wrong_is_never_used(node):
 def test_a_node_without_room_is_named(node):
     shutil.rmtree(node.folder / "data")
     (node.folder / "cache").touch()
-    with pytest.raises(InputError, match=r"cache: cannot hold a copy of the dataset.*XDG_CACHE_HOME"):
+    with pytest.raises(InputError, match=r"datasets: cannot hold a copy of the dataset.*XDG_CACHE_HOME"):
         node.bring()
 
 

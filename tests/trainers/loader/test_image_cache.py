@@ -2,7 +2,6 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -67,26 +66,18 @@ def test_a_changed_image_is_noticed_even_at_its_old_size_and_date(paths):
     assert levels(ImageCache(paths, SHAPE, None, 1))[2] == 77
 
 
-def test_a_new_file_removes_those_that_have_long_been_idle(paths, folder):
-    ImageCache(paths[:1], SHAPE, None, 1).close()
-    in_use = ImageCache(paths[:2], SHAPE, None, 1)
-    for path in folder.iterdir():
-        os.utime(path, (0, 0))
-    ImageCache(paths[:3], SHAPE, None, 1).close()
-    ImageCache(paths[:4], SHAPE, None, 1).close()
-    assert sorted(path.stat().st_size // EACH for path in folder.glob("*.pixels")) == [2, 3, 4]
-    assert levels(in_use) == [0, 1]
-
-
-def test_a_full_disk_is_named_and_the_file_grows_once_there_is_room(paths, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(module.shutil, "disk_usage", lambda _: SimpleNamespace(free=6 * EACH))
-        small, again = (ImageCache(paths, SHAPE, None, 1) for _ in range(2))
+def test_too_little_room_is_named_and_the_file_grows_once_there_is_more_and_nobody_reads_it(paths, monkeypatch):
+    monkeypatch.setenv("YOLOSWEEP_CACHE_GIB", str(3.5 * EACH / 2**30))
+    small = ImageCache(paths, SHAPE, None, 1)
+    monkeypatch.delenv("YOLOSWEEP_CACHE_GIB")
+    again = ImageCache(paths, SHAPE, None, 1)
     assert small.problem == again.problem
-    assert small.problem.endswith("too little room for the cache (it holds 3 decoded images)")
+    assert "too little room for the cache (it holds 3 decoded images)" in small.problem
+    assert levels(small) == list(range(10))
+    small.close()
+    again.close()
     whole = ImageCache(paths, SHAPE, None, 1)
-    assert (len(whole.index), whole.problem) == (10, None)
-    assert levels(small) == levels(whole) == list(range(10))
+    assert (len(whole.index), whole.problem, levels(whole)) == (10, None, list(range(10)))
 
 
 @pytest.mark.parametrize("suffix", ["pixels", "npz"])
@@ -107,7 +98,7 @@ def test_a_broken_image_is_named_and_leaves_no_file(paths, folder):
     os.truncate(paths[7], 10)
     with pytest.raises(InputError, match=r"7\.bmp: cannot be decoded"):
         ImageCache(paths, SHAPE, None, 2)
-    assert [path.suffix for path in folder.iterdir()] == [".lock"]
+    assert {path.suffix for path in folder.iterdir()} == {".lock", ".used"}
 
 
 @pytest.mark.parametrize("limit", [0, None])
