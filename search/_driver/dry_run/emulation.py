@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from search._core.errors import SweepError
 from search._core.formatting import configuration, outcome
 from search._core.trial import Lost, Role, Trial, score_fields
+from search._driver.dry_run.evaluation_time import evaluation_s
 from search._plan.metadata import describe
 from search._plan.plan import Plan
 from search._plan.proposals import recipe_proposals
@@ -55,7 +56,6 @@ def emulation_folder(plan: Plan, manifest: Manifest, *, fresh: bool) -> Path:
 def emulate(plan: Plan, profiler: "Profiler", folder: Path, say: Callable[[str], None]) -> list[Trial]:
     """Runs the search of an `imagined` plan, one trial after another. Nothing is pruned or rerun."""
     trials: list[Trial] = []
-    evaluations = [{"eval_s": plan.pace().eval_s}]  # The profiles' estimate, as in the other predictions.
 
     @cache
     def update_s(optimizer: Optimizer) -> float:
@@ -72,6 +72,7 @@ def emulate(plan: Plan, profiler: "Profiler", folder: Path, say: Callable[[str],
             extra_s = max(0, update_s(trial.optimizer) - update_s("recipe"))
             speed = trial.global_batch / (trial.global_batch / speed + extra_s)
         spec = replace(plan.spec(trial), layout=on_one_gpu(trial.layout), evaluate_at=(), gradient_noise=False)
+        evaluations = [{"eval_s": evaluation_s(plan, trial.gpus)}]
         with reporting_a_full_disk(folder):
             trial = replace(trial, images_per_s=speed, evaluations=evaluations, **_outcome(spec, profiler, folder, say))
         trials.append(trial)

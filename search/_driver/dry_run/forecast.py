@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from search._driver.dry_run.evaluation_time import evaluation_s
 from search._plan.plan import Plan
 from search._plan.untrained import reason_to_train_nothing
-from search._policy.duration import CLOSING_S, Agenda, Pace
-from search._policy.perf_model import PerfModel
+from search._policy.duration import CLOSING_S, Agenda
 from search._policy.shortlist import predicted
 from search._report.caveats import dropped_counts, profile_caveats
 from trainers._api.messages import Layout
@@ -40,7 +40,7 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
         "trial_images": plan.schedule.images,
         "recipe_images": plan.workload.images,
         "largest_micro_batch": perf_model.largest_micro_batch,
-        "layouts": [row_of(plan, perf_model, layout) | {"fate": fate(layout)} for layout in sorted(plan.layouts)],
+        "layouts": [row_of(plan, layout) | {"fate": fate(layout)} for layout in sorted(plan.layouts)],
         "sweep": {
             "trials": len(agenda.controls) + agenda.search_trials,
             "reruns": agenda.baseline_seeds + agenda.finalists * agenda.seeds,
@@ -74,10 +74,10 @@ def _within_budget(plan: Plan, *, is_futile: bool) -> Agenda:
     return next((each for each in options if each.total_s(pace, images, per_gpu=True) <= left), options[-1])
 
 
-def row_of(plan: Plan, perf_model: PerfModel, layout: Layout) -> dict[str, Any]:
+def row_of(plan: Plan, layout: Layout) -> dict[str, Any]:
     """Returns a layout's speed and memory, and the predicted cost of training the whole recipe with it."""
+    perf_model, eval_s = plan.perf_model, evaluation_s(plan, layout.gpus)
     fits, on_gpus = perf_model.fits(layout), plan.hardware.device == "cuda"
-    eval_s = Pace.for_budget(perf_model, (), None).eval_s
     whole = predicted(perf_model, layout, plan.workload, plan.sweep.goal, eval_s) if fits else None
     return vars(layout) | {
         "micro_batch": layout.micro_batch,

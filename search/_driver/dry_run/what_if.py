@@ -27,12 +27,18 @@ def explore(
 
     `emulation` is the folder that keeps the emulated trials, or None to emulate nothing.
     """
+    larger = profiled_for(plan, gpus, bytes_per_s, profiler, say)
+    return what_if(larger, bytes_per_s, emulate(larger, profiler, emulation, say) if emulation else None)
+
+
+def profiled_for(plan: Plan, gpus: int, bytes_per_s: float, profiler: "Profiler", say: Callable[[str], None]) -> Plan:
+    """Returns the `imagined` plan, after profiling on one GPU what its predictions need."""
     larger = imagined(plan, gpus, bytes_per_s)
     # Each of its GPUs may run a micro-batch size that the sweep's own layouts do not have.
     local = replace(plan, space=replace(plan.space, layouts=tuple(map(on_one_gpu, larger.layouts))))
     for perf_model in profile_layouts(local, profiler, say, everywhere=True):
         larger = _with_profiles(larger, perf_model, bytes_per_s)
-    return what_if(larger, bytes_per_s, emulate(larger, profiler, emulation, say) if emulation else None)
+    return larger
 
 
 def imagined(plan: Plan, gpus: int, bytes_per_s: float) -> Plan:
@@ -58,10 +64,10 @@ def _with_profiles(larger: Plan, perf_model: PerfModel, bytes_per_s: float) -> P
 def what_if(plan: Plan, bytes_per_s: float, trials: list[Trial] | None) -> dict[str, Any]:
     """Returns the predictions for an `imagined` plan, with the results of its emulated `trials` if there are any."""
     baseline, shortlist = plan.baseline.layout, plan.shortlist(trials or ())
-    baseline_s = row_of(plan, plan.perf_model, baseline)["predicted_time_s"]
+    baseline_s = row_of(plan, baseline)["predicted_time_s"]
     rows = []
     for layout in dict.fromkeys([*shortlist, *(trial.layout for trial in trials or ())]):
-        row = row_of(plan, plan.perf_model, layout)
+        row = row_of(plan, layout)
         speedup = baseline_s and row["predicted_time_s"] and baseline_s / row["predicted_time_s"]
         rows.append(row | {"predicted_speedup": speedup, "one_gpu_subdivisions": on_one_gpu(layout).subdivisions})
     summary = SweepSummary.of(plan, trials or ())

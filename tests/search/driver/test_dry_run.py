@@ -2,14 +2,17 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from search._cli.main import main
+from search._driver.dry_run.evaluation_time import evaluation_s, scoring_s
 from search._driver.dry_run.forecast import forecast
 from search._driver.dry_run.text import as_text
 from search._driver.dry_run.what_if import imagined, what_if
+from search._policy.perf_model import PerfModel, Profile
 from tests.search.builders import plan_of
 from tests.search.commands import result_of, started, write_sweep, yolosweep
 from tests.search.simulated import profiled_plan, usual_speed
@@ -33,7 +36,8 @@ def test_a_forecast_labels_each_layout_and_adds_up_the_cost(plan):
         None,
         32,
     )
-    assert rows[16, 2]["predicted_cost"] == pytest.approx(12800 / usual_speed(plan.baseline.layout) + 0.06)
+    evaluations_s = 6 * (0.01 + scoring_s(plan))
+    assert rows[16, 2]["predicted_cost"] == pytest.approx(12800 / usual_speed(plan.baseline.layout) + evaluations_s)
     times = [row["predicted_time_s"] for row in rows.values() if row["fate"] not in ("too_large", "cannot_win")]
     assert (document["sweep"]["trials"], document["sweep"]["reruns"]) == (10, 5)
     assert 15 * min(times) < document["sweep"]["predicted_cost"] < 15 * 1.1 * max(times)
@@ -47,6 +51,28 @@ def test_more_gpus_are_predicted_from_the_bandwidth_and_labelled_so(plan):
     assert (best["gpus"], best["source"], best["one_gpu_subdivisions"]) == (8, "predicted", 8 * best["subdivisions"])
     assert 1 < best["predicted_speedup"] < 8 * 1.5
     assert "Predicted for 8 GPUs at 100 GB/s" in as_text(forecast(plan, 0) | {"what_if": fast})
+
+
+def test_more_gpus_share_an_evaluation_except_for_its_scoring(plan):
+    labels = len(plan.trainer.dataset.val.boxes)
+    assert scoring_s(plan) == pytest.approx(150 * 100e-6 + labels * 10e-6)
+    best = what_if(imagined(plan, 8, 1e11), 1e11, None)["layouts"][0]
+    assert best["predicted_time_s"] == pytest.approx(12800 / best["images_per_s"] + 6 * (0.01 / 8 + scoring_s(plan)))
+
+
+def test_a_profiled_count_has_its_own_evaluation_time_and_only_the_native_trainers_is_split(plan):
+    def with_profiles(plan, seconds):
+        profiles = [
+            Profile(gpus=gpus, global_batch=16, subdivisions=1, images_per_s=100, predicted_eval_s=each)
+            for gpus, each in seconds.items()
+        ]
+        return replace(plan, perf_model=PerfModel(profiles))
+
+    native = with_profiles(plan, {1: 8, 2: 5, 4: None})
+    assert [evaluation_s(native, gpus) - scoring_s(plan) for gpus in (1, 2, 4, 8)] == pytest.approx([8, 5, 2.5, 1.25])
+    other = replace(native, inputs=replace(plan.inputs, trainer=replace(plan.trainer, gradient_bytes=None)))
+    assert [evaluation_s(other, gpus) for gpus in (1, 2, 4)] == [8, 5, 5]
+    assert evaluation_s(with_profiles(plan, {1: None}), 2) == 0
 
 
 @pytest.mark.parametrize(

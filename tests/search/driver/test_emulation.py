@@ -6,6 +6,7 @@ import pytest
 
 from search._core.trial import Timing
 from search._driver.dry_run.emulation import emulate, emulation_folder
+from search._driver.dry_run.evaluation_time import scoring_s
 from search._driver.dry_run.forecast import forecast
 from search._driver.dry_run.text import as_text
 from search._driver.dry_run.what_if import imagined, what_if
@@ -89,7 +90,11 @@ class Formula:
 def test_the_prediction_for_muon_includes_its_step_and_its_length(tmp_path):
     cfg = demo_text(batch=64, subdivisions=1, max_batches=2400, steps="1920,2160")
     local, plan = larger_plan(tmp_path, "search: {global_batch: [128, 512], subdivisions: 1}", cfg, 8)
-    answer = what_if(plan, 25e9, emulate(plan, Formula(), folder_of(plan), lambda line: None))
+    trials = emulate(plan, Formula(), folder_of(plan), lambda line: None)
+    assert {trial.gpus: trial.evaluations[0]["eval_s"] - scoring_s(plan) for trial in trials} == pytest.approx(
+        {1: 0.01, 8: 0.01 / 8}
+    )
+    answer = what_if(plan, 25e9, trials)
     rows = {row["id"]: row for row in answer["emulated_trials"]}
     best, portable = rows[answer["emulated_best"]], rows[answer["emulated_portable"]]
     assert [(x["optimizer"], x["global_batch"], x["length_factor"]) for x in (best, portable)] == [
