@@ -40,6 +40,8 @@ class Case:
     """The number of cores to which the whole process is confined."""
     images: int | None = None
     """The training list is repeated to this length, and a real trial trains for as many images."""
+    distinct: int | None = None
+    """With `images`, the training list gets this length instead."""
     cache_bytes: int | None = None
     recipe: Mapping[str, Any] | None = None
     """If `cfg` is an Ultralytics model, its training arguments."""
@@ -102,14 +104,16 @@ def _trial_of(case: Case) -> tuple[AnyProject, TrialSpec]:
     if case.recipe:
         trainer = trainer_of("native", str(case.cfg), case.data, **case.recipe)
         project, layout = trainer.project, Layout(1, case.recipe["batch"], case.subdivisions)
-        schedule = trainer.snapped(trainer.schedule, layout)
+        schedule = trainer.snapped(trainer.resized(case.images) if case.images else trainer.schedule, layout)
     else:
         project = read_project(read_cfg(case.cfg), case.data, None)
         layout, whole = Layout(1, project.recipe.batch, case.subdivisions), project.recipe.schedule
         schedule = whole.resized(case.images or whole.images).snapped(layout.global_batch)
     if case.images:
         split = project.dataset.train
-        rows = [(split.images[n % len(split)], split.boxes_of(n % len(split))) for n in range(case.images)]
+        rows = [
+            (split.images[n % len(split)], split.boxes_of(n % len(split))) for n in range(case.distinct or case.images)
+        ]
         project = replace(project, dataset=replace(project.dataset, train=Split.of(rows)))
     return project, TrialSpec(
         layout=layout,

@@ -1,0 +1,90 @@
+"""Times training on a dataset that exceeds the image cache, as a share of the speed on one that fits on the GPU.
+
+    python -m benchmarks.speed.large_dataset FOLDER yolov4-tiny.cfg yolo26n.yaml
+
+FOLDER gets 50,000 generated JPEGs, which take 5 GB and are used again by the next run. It also gets the image cache,
+which takes a little over a quarter of the GPU's memory. Every case is a real trial of as many images as were generated.
+"""
+
+import argparse
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks.speed import photos
+from benchmarks.speed.__main__ import adapted, show
+from benchmarks.speed.native import Case, Figures, measure
+from trainers._io.disk_cache import LIMIT_VARIABLE
+from trainers._loader.augment_gpu import _MOST_SHARE_OF_GPU
+
+_FEW_IMAGES = 2000
+_ON_GPU, _IN_FILE, _BEYOND = "cached on the GPU", "cached in the file", "beyond the cache"
+
+
+def cases_of(base: Case, cache_bytes: int, cores: list[int]) -> Iterator[tuple[str, Case]]:
+    """Yields each case with where its images should lie. The first is the reference."""
+    few = replace(base, distinct=min(_FEW_IMAGES, base.images // 4), cache_bytes=2**40)
+    kinds = [
+        (_ON_GPU if torch.cuda.is_available() else _IN_FILE, few),
+        (_BEYOND, replace(base, cache_bytes=cache_bytes)),
+    ]
+    if torch.cuda.is_available():
+        too_many = 1.02 * _MOST_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory / photos.DECODED_BYTES
+        kinds.append((_IN_FILE, replace(few, distinct=min(base.images, math.ceil(too_many)))))
+    return ((kind, replace(case, cores=count)) for kind, case in kinds for count in cores)
+
+
+def where(figures: Figures) -> str:
+    """Returns where a trial's images really lay."""
+    return _ON_GPU if figures["card_cache_mib"] else _IN_FILE if figures["cached_share"] == 1 else _BEYOND
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("models", type=Path, nargs="+", help="Darknet cfgs, and names of Ultralytics models")
+    parser.add_argument("--images", type=int, default=50_000)
+    parser.add_argument("--cache-gib", type=float, default=4, help="the sweep file's cache")
+    parser.add_argument("--cores", type=int, nargs="+", default=[16, 4])
+    parser.add_argument("--batch", type=int, default=64, help="for Ultralytics models. A cfg's is 64")
+    parser.add_argument("--imgsz", type=int, default=640, help="for Ultralytics models")
+    parser.add_argument("--execution", choices=("eager", "graphed", "compiled"), default="compiled")
+    given = parser.parse_args()
+    if max(given.cores) > (available := len(os.sched_getaffinity(0))):
+        parser.error(f"--cores: this process may use only {available}")
+    os.environ["XDG_CACHE_HOME"] = str(given.folder.absolute() / "cache")
+    os.environ.setdefault(LIMIT_VARIABLE, "1024")  # The default would leave half of the disk unused.
+    data, series, expected = photos.generate(given.folder, given.images), [], {}
+    (cfgs := given.folder / "cfgs").mkdir(exist_ok=True)
+    for model in given.models:
+        base = Case(model, data, execution=given.execution, images=given.images)
+        if model.suffix == ".cfg":
+            base = replace(base, cfg=adapted(model, photos.CLASSES, cfgs))
+        else:
+            sizes = {"imgsz": given.imgsz, "batch": given.batch, "nbs": given.batch}
+            base = replace(base, recipe=sizes | {"optimizer": "AdamW", "lr0": 0.001, "close_mosaic": 0})
+        series.append({})
+        for kind, case in cases_of(base, int(given.cache_gib * 2**30), given.cores):
+            name = f"{model.stem}, {case.distinct or case.images:,} images {kind}, {case.cores} cores"
+            series[-1][name], expected[name] = case, kind
+    results = {}
+    for name, figures in measure(series):
+        show(name, figures)
+        results[name] = figures
+    for reference, *others in series:
+        print(f"\nAs a share of {reference}, on {results[reference]['device_name']}:")
+        for name in others:
+            print(f"  {name}: {median(results[name]['images_per_s']) / median(results[reference]['images_per_s']):.1%}")
+    wrong = [name for name, figures in results.items() if where(figures) != expected[name]]
+    for name in wrong:
+        print(f"NOT VALID: in '{name}', the images were {where(results[name])}")
+    return int(bool(wrong))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
