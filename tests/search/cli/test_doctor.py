@@ -115,7 +115,8 @@ def test_ranks_compute_on_the_chosen_gpus_and_on_no_other(tmp_path, monkeypatch,
         f"GPU 1: H100, 80,896 of 81,920 MiB free, in use, not chosen ({uuid_of(1)})",
         f"  process {me.pid}, {me.name()[:15]}, {me.username()}, 5 MiB",
     ]
-    assert lines[-1].split(None, 2) == ["ok", "all_reduce", "exact over gloo on GPU 0, GPU 2, GPU 3"]
+    assert lines[-2].split(None, 2) == ["ok", "all_reduce", "exact over gloo on GPU 0, GPU 2, GPU 3"]
+    assert lines[-1].split()[:2] == ["ok", "cache"]
 
 
 @pytest.mark.gpu
