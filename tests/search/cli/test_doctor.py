@@ -95,6 +95,7 @@ def test_without_a_driver_two_cpu_ranks_compute_and_all_reduce(monkeypatch, caps
     document = doctor(capsys)
     assert (document["ok"], document["device"], document["gpus"]) == (True, "cpu", [])
     assert "all_reduce: exact over gloo on CPU rank 0, CPU rank 1" in found(document, "ok")
+    assert "of decoded images" in found(document, "ok")
     assert "GPU" not in found(document, "ok").partition("darknet:")[0]
     assert {"fp32", "fp16", "bf16"} < {check["name"] for check in document["checks"] if check["status"] == "ok"}
 
@@ -114,7 +115,8 @@ def test_ranks_compute_on_the_chosen_gpus_and_on_no_other(tmp_path, monkeypatch,
         f"GPU 1: H100, 80,896 of 81,920 MiB free, in use, not chosen ({uuid_of(1)})",
         f"  process {me.pid}, {me.name()[:15]}, {me.username()}, 5 MiB",
     ]
-    assert lines[-1].split(None, 2) == ["ok", "all_reduce", "exact over gloo on GPU 0, GPU 2, GPU 3"]
+    assert lines[-2].split(None, 2) == ["ok", "all_reduce", "exact over gloo on GPU 0, GPU 2, GPU 3"]
+    assert lines[-1].split()[:2] == ["ok", "cache"]
 
 
 @pytest.mark.gpu
