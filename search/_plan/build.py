@@ -84,10 +84,8 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: SweepState | None = N
     layouts = tuple(layout for layout in layouts if not trainer.refusal(layout)) or (baseline.layout,)
     controls: list[tuple[Role, Candidate]] = [("baseline", Candidate(baseline.layout, 1.0))]
     linear = spaces.linear_layout(baseline.layout, layouts)
-    if sweep.goal.target is not None and not sweep.budget.is_thorough:
-        linear = None  # It would cost about a whole training, which the target is there to save.
-    if linear and linear.gpus == baseline.layout.gpus and choices.counts_trainings(sweep.budget, recipe_only):
-        linear = linear if sweep.budget.is_thorough else None  # Without more GPUs, nobody would follow that rule.
+    if linear and not choices.wants_linear_control(sweep, recipe_only, more_gpus=linear.gpus > baseline.layout.gpus):
+        linear = None
     if earlier:
         linear = Layout(**earlier["controls"]["linear"]) if "linear" in earlier["controls"] else None
     if linear and not trainer.refusal(linear):

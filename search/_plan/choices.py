@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from search._core.config import Budget, Length
+from search._core.config import Budget, Length, Sweep
 from search._core.state import SweepState
 from search._plan.inputs import Inputs
 from search._plan.rescoring import FIRST_RELEASE_SEEDS
@@ -61,6 +61,13 @@ def with_default_budget(inputs: Inputs, optimizers: Sequence[Optimizer], recipe_
 def counts_trainings(budget: Budget, recipe_only: bool) -> bool:
     """True if `budget.trainings` limits the sweep. By default it does where no other limit is stated."""
     return bool(budget.trainings) or not (recipe_only or budget.is_thorough or budget.images or budget.time is not None)
+
+
+def wants_linear_control(sweep: Sweep, recipe_only: bool, *, more_gpus: bool) -> bool:
+    """That control costs a whole training. A target is there to save those, and the rule is meant for more GPUs."""
+    if sweep.budget.is_thorough:
+        return True
+    return sweep.goal.target is None and (more_gpus or not counts_trainings(sweep.budget, recipe_only))
 
 
 def lengths_of(

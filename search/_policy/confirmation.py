@@ -11,16 +11,15 @@ from search._policy.quality import worth
 from search._policy.ranking import TIE, Ranking, Workload, has_learned, objective, without_timing_luck
 from search._policy.seeds import Seeds
 from search._policy.space import keeps_the_updates
-from search._policy.verdict import LEAST_GAIN_OVER_PROFILE, USUAL_DEVIATION, Comparison, Verdict
+from search._policy.verdict import DEVIATION_OF_DIFFERENCE, LEAST_GAIN_OVER_PROFILE, Comparison, Verdict
 
 MOST_FINALISTS = 3
 """One search has at most this many finalists, and extending the sweep allows more."""
 # The `Comparison.risk` of the first finalist. Each further finalist is another chance for luck, and gets less.
 _RISK = 0.18
-_DEVIATION_OF_DIFFERENCE = math.sqrt(2) * USUAL_DEVIATION
 # A challenger is not rerun if its search trial fell short by more than this.
-_REACH = 3 * _DEVIATION_OF_DIFFERENCE
-_CLEAR_PASS = 2 * _DEVIATION_OF_DIFFERENCE
+_REACH = 3 * DEVIATION_OF_DIFFERENCE
+_CLEAR_PASS = 2 * DEVIATION_OF_DIFFERENCE
 
 
 class Confirmation:
@@ -154,7 +153,7 @@ class Confirmation:
         return sorted((trial for trial in self._rivals if trial.id in names), key=self._expected_gain, reverse=True)
 
     def _expected_gain(self, trial: Trial) -> float:
-        """Returns the logarithm of the trial's gain, times the chance that its score holds up. For mAP, its score."""
+        """Returns the trial's `worth`, or for the goal `map` its score."""
         assert self._reference
         if self._goal.optimize == "map":
             return self._score(trial)

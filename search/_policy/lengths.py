@@ -16,8 +16,9 @@ from trainers._api.messages import Layout
 
 FAR_BELOW = 0.75
 """A trial that reaches less than this share of the needed score is far off."""
-# A trial must be expected to lower the winner's cost by about this share.
-_LEAST_IMPROVEMENT = 0.05
+# A trial must be expected to lower the winner's cost by about this share. It costs about as much as the winner
+# does, so it then pays for itself within ten trainings.
+_LEAST_IMPROVEMENT = 0.1
 _LEAST_STEP = 1.1
 
 
@@ -67,8 +68,7 @@ class LengthSearch:
         for trial in self.trials:
             if trial.status in ("finished", "profiled"):
                 point = self._point(trial.layout, trial.length_factor)
-                score = ranking.level if trial is ranking.reference else ranking.goal.score(trial)
-                scores[point] = max(scores.get(point, 0), ranking.scaled(score))
+                scores[point] = max(scores.get(point, 0), ranking.scaled_score(trial))
         near = {point: score for point, score in scores.items() if score >= FAR_BELOW * ranking.scaled(ranking.level)}
         return near or scores
 

@@ -11,14 +11,14 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from search._policy.verdict import USUAL_DEVIATION
+from search._policy.verdict import DEVIATION_OF_DIFFERENCE, USUAL_DEVIATION
 
 # A score falls with fewer images, as 1/√length, and with fewer updates, as batch/length. On HIT-UAV the two weights are
 # about 0.1 and 0.005. Each pair of these is equally likely at first, so a recipe may as well lose nothing by either.
 _WEIGHTS = np.array(list(product(np.geomspace(0.003, 0.3, 16), np.geomspace(0.0002, 0.03, 16))))
 # The first look at the reruns confirms a finalist about half of the time if it passes by two deviations, and the later
 # looks cost several runs of the baseline. So this is centred between barely passing and that.
-_HOLDS_UP = NormalDist(USUAL_DEVIATION, math.sqrt(2) * USUAL_DEVIATION)
+_HOLDS_UP = NormalDist(USUAL_DEVIATION, DEVIATION_OF_DIFFERENCE)
 # If a finalist fails, the next one keeps most of a large gain. So at most this factor of the gain is at risk.
 _MOST_AT_RISK = 4
 _NOISE = np.array([NormalDist().inv_cdf((index + 0.5) / 15) for index in range(15)])

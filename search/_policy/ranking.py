@@ -80,6 +80,10 @@ class Ranking:
         """Puts a score on the scale of a mAP, where 0 is the `floor` and 0.01 is a small difference."""
         return max(0, (score - self.floor) / self.unit)
 
+    def scaled_score(self, trial: Trial) -> float:
+        """Returns the trial's `scaled` score. The reference's is `level`, which has all its runs or the target."""
+        return self.scaled(self.level if trial is self.reference else self.goal.score(trial))
+
     @property
     def tolerance(self) -> float:
         """The difference of scores that the user does not care about. For a reported metric it defaults to 1%."""

@@ -17,12 +17,13 @@ from search._policy.lengths import FAR_BELOW, LengthSearch
 from search._policy.ranking import TIE, Ranking
 from search._policy.sampler import propose
 from search._policy.shortlist import Cost
-from search._policy.space import Candidate, Space, is_harder
+from search._policy.space import Candidate, Space, is_harder, keeps_the_updates
 from trainers._api.messages import Layout
 from trainers._api.settings import Optimizer
 
-# The tries of one layout. Muon and AdamW get fewer, because their mAP depends less on the rate.
-_MOST_TRIES, _MOST_NORMALISED_TRIES = 4, 2
+# The tries of one layout. Muon and AdamW get fewer, because their mAP depends less on the rate. So does the recipe's
+# optimizer once another leads.
+_MOST_TRIES, _FEWER_TRIES = 4, 2
 # This many of the cheapest layouts may start while the baseline is still running, before the needed mAP is known.
 _EARLY_LAYOUTS = 2
 # A layout whose best mAP stays below `_HOPELESS` times the needed one is given up after two tries. It gets only one if
@@ -30,6 +31,8 @@ _EARLY_LAYOUTS = 2
 _HOPELESS, _NOISE_SCALES = 0.9, 4
 # Behind another optimizer, the recipe's tries only the layouts that would divide its own best cost by this.
 _SECOND_CHOICE_GAIN = 1.5
+# Muon and AdamW are first tried at this length, on the cheapest layout that then still makes this many updates.
+_PROBE_LENGTH, _PROBE_UPDATES = 0.5, 300
 _CLEAR_GAP = 0.02
 _ENDED = ("finished", "pruned", "diverged")
 
@@ -87,7 +90,7 @@ class _Track:
 
     def __init__(self, search: SearchStrategy, optimizer: Optimizer, thorough: bool) -> None:
         self._search, self._optimizer, self._goal, space = search, optimizer, search.goal, search.space
-        self._length = space.usual_length(self._goal)
+        self._length, self._thorough = space.usual_length(self._goal), thorough
         ranking = search.ranking
         self._reference, self._needed = ranking.reference, ranking.scaled(ranking.needed(self._length))
         self._tolerance = ranking.tolerance / ranking.unit
@@ -121,8 +124,11 @@ class _Track:
 
     def needed(self) -> Iterator[Candidate]:
         """Yields the candidates that must be trained before this optimizer's best trial is known."""
+        if self._probe and not self._own:
+            yield from filter(None, [self._propose(self._probe, _PROBE_LENGTH, closely=False)])
+            return
         is_done = True
-        for layout in self._in_question():
+        for layout in () if self._follows_the_model else self._in_question():
             running = any(trial.status == "running" for trial in self._of[layout])
             if candidate := None if running else self._next(layout):
                 yield candidate
@@ -138,6 +144,27 @@ class _Track:
             length = self._length if self._goal.optimize == "map" else min(lengths, default=self._length)
             if candidate := self._propose(layout, length, closely=True):
                 yield candidate
+
+    @cached_property
+    def _probe(self) -> Layout | None:
+        """The layout of a short first trial, for an optimizer that often needs far fewer images than the recipe's."""
+        space = self._search.space
+        if self._optimizer == "recipe" or self._thorough or self._goal.optimize == "map" or not space.start:
+            return None
+        if _PROBE_LENGTH not in space.lengths or self._length <= _PROBE_LENGTH:
+            return None
+        largest = _PROBE_LENGTH * space.start.images / _PROBE_UPDATES
+        return next((each for each in self._shortlist if each.global_batch <= largest), None)
+
+    @property
+    def _follows_the_model(self) -> bool:
+        """True if the short first trial has passed, or may yet. `LengthSearch` then chooses all the other trials."""
+        is_baseline_running = bool(self._baseline and self._baseline.status == "running")
+        return bool(self._probe) and any(
+            trial in self._passed or trial.status == "running" or is_baseline_running
+            for trial in self._own[:1]
+            if trial.length_factor == _PROBE_LENGTH
+        )
 
     def _could_win(self, layout: Layout) -> bool:
         """False if the layout costs too much at any length. Where the baseline is a leader, it ends the search."""
@@ -201,7 +228,10 @@ class _Track:
         lost = [layout for layout in ahead if self._best(layout) is not None and not self._next(layout)]
         hopeful = [x for x in ahead if not any(is_harder(x, other) for other in lost)]
         if self._is_second_choice:
-            return [x for x in hopeful if _SECOND_CHOICE_GAIN * self._search.cost(x) * self._length < self._to_beat]
+            # The sure gain counts even if it fell short, since a larger batch is then no more likely to pass.
+            sure = [trial for trial in self._own if trial.status == "finished" and keeps_the_updates(trial, baseline)]
+            to_beat = min(self._to_beat, self._search.least_cost(sure))
+            return [x for x in hopeful if _SECOND_CHOICE_GAIN * self._search.cost(x) * self._length < to_beat]
         # A narrow pass may be luck, so look for a better learning rate that will hold up in the reruns.
         unsure = leader and self._needed + self._tolerance / 2 > (self._best(leader) or 0)
         is_untrained = baseline.status == "profiled" and leader == baseline.layout  # Only its target stands for it.
@@ -230,8 +260,7 @@ class _Track:
         return max((self._score(t) for t in self._of[layout] if t.status in ("finished", "profiled")), default=None)
 
     def _score(self, trial: Trial) -> float:
-        ranking = self._search.ranking
-        return ranking.scaled(ranking.level if trial is self._reference else self._goal.score(trial))
+        return self._search.ranking.scaled_score(trial)
 
     def _next(self, layout: Layout) -> Candidate | None:
         """Returns the layout's next candidate, or None once it has been given up or has nothing left to try."""
@@ -243,6 +272,6 @@ class _Track:
         if ended and ended[0].warmup_updates and best is not None and best < FAR_BELOW * self._needed:
             return None  # With a linear warm-up, the first rate is seldom that wrong.
         hopeless = len(ended) >= patience and best is not None and best < _HOPELESS * self._needed
-        if hopeless or len(tries) >= (_MOST_TRIES if is_recipes else _MOST_NORMALISED_TRIES):
+        if hopeless or len(tries) >= (_MOST_TRIES if is_recipes and not self._is_second_choice else _FEWER_TRIES):
             return None
         return self._propose(layout, self._length, closely=False)

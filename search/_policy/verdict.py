@@ -13,6 +13,7 @@ from search._policy.seeds import CONFIDENCE
 MOST_SEEDS = 100
 USUAL_DEVIATION = 0.01
 """The deviation of mAP between seeds that is assumed where too few runs have measured it, in `Ranking.unit`s."""
+DEVIATION_OF_DIFFERENCE = math.sqrt(2) * USUAL_DEVIATION
 LEAST_GAIN_OVER_PROFILE = 1.05
 """A baseline that was only profiled was timed for seconds, so a smaller gain over it does not count."""
 _ROUNDING = 1e-9

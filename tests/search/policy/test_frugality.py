@@ -26,8 +26,8 @@ def true_map50(trial):
     doublings, length = math.log2(trial.global_batch / 64), math.log2(trial.length_factor)
     rate = math.log2(trial.lr_factor)
     if trial.optimizer == "muon":
-        by_updates = np.interp(doublings - length, [1, 2, 3, 4, 5], [0, 0.005, 0.025, 0.062, 0.154])
-        return 0.682 - np.interp(length, [-2, -1, 0], [0.1, 0.04, 0]) - by_updates - 0.008 * rate**2
+        by_updates = np.interp(doublings - length, [2, 3, 4, 4.5, 5], [0, 0.012, 0.052, 0.085, 0.3])
+        return 0.698 - np.interp(length, [-2, -1, -0.5, 0], [0.095, 0.038, 0.01, 0]) - by_updates - 0.008 * rate**2
     if doublings >= 2 and not trial.head_prior:
         return None
     by_batch = np.interp(doublings, [1, 2, 3, 4], [0, 0.013, 0.068, 0.218])

@@ -74,6 +74,9 @@ def built(project, name, device=CPU, precision="fp32"):
     return network, optimizer, gradients
 
 
+DECAYS = {"adamw": 0.05, "muon": 0.3}
+
+
 class PlainMuon:
     """Muon for one kernel, as its authors state it. It iterates on the singular values, and not on the matrix."""
 
@@ -83,19 +86,20 @@ class PlainMuon:
     @torch.no_grad()
     def step(self):
         gradient, rate = self.kernel.grad.flatten(1), self.param_groups[0]["lr"]
-        self.momentum = 0.9 * self.momentum + 0.1 * gradient
-        left, values, right = torch.linalg.svd(0.9 * self.momentum + 0.1 * gradient, full_matrices=False)
+        self.momentum = 0.8 * self.momentum + 0.2 * gradient
+        left, values, right = torch.linalg.svd(0.8 * self.momentum + 0.2 * gradient, full_matrices=False)
         values = values / values.norm()
         for _ in range(5):
             values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
         step = 0.2 * math.sqrt(max(gradient.shape)) * (left * values) @ right
-        self.kernel -= rate * (0.05 * self.kernel + step.view_as(self.kernel))
+        self.kernel -= rate * (0.3 * self.kernel + step.view_as(self.kernel))
 
 
 def reference_for(name, block, parameter, is_head):
     if name == "muon" and parameter is block.kernel and not is_head:
         return PlainMuon(parameter)
-    return torch.optim.AdamW([parameter], betas=(0.9, 0.99), weight_decay=0.05 if parameter is block.kernel else 0)
+    betas = {"adamw": 0.9, "muon": 0.8}[name], 0.99
+    return torch.optim.AdamW([parameter], betas=betas, weight_decay=DECAYS[name] if parameter is block.kernel else 0)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +152,7 @@ def test_a_zero_gradient_only_decays_the_kernels(project, name):
     optimizer.step(gradients, torch.zeros(()), -1)
     for block, before in zip(network.blocks.values(), start.blocks.values(), strict=True):
         for now, was in zip(block.parameters(), before.parameters(), strict=True):
-            factor = 1 - 0.1 * block.layer.lr_multiplier * 0.05 if now is block.kernel else 1
+            factor = 1 - 0.1 * block.layer.lr_multiplier * DECAYS[name] if now is block.kernel else 1
             torch.testing.assert_close(now, was * factor)
 
 
