@@ -10,7 +10,7 @@ from search._core.formatting import counted
 from search._core.published import published
 from search._core.trial import Trial
 from search._plan.plan import Plan
-from search._policy.ranking import Projection, Ranking, prediction_for, project
+from search._policy.ranking import Projection, Ranking, prediction_for
 from search._report.caveats import caveats, minor_caveats
 from search._report.handover import Handover
 from search._report.study import STUDY, importance_of, write_study
@@ -47,8 +47,7 @@ class Results:
     def predictions(self) -> dict[str, dict[str, float | None]]:
         """Returns each trial's predicted costs for a full training, by trial id."""
         trials = self._database.trials
-        workload, goal = self._plan.workload, self._plan.sweep.goal
-        projections = Timings(trials, self._plan.rescoring).projections(project(trials, workload, goal), workload, goal)
+        projections = Timings(trials, self._plan.rescoring).projections(self._plan.workload, self._plan.sweep.goal)
         return {trial.id: self._predicted(trial, projections) for trial in trials}
 
     def model(self) -> tuple[Path, Path] | None:

@@ -44,7 +44,7 @@ class SweepSummary:
     @cached_property
     def retimed(self) -> Ranking:
         """The ranking with the predictions that are published: the reruns' replace the search's."""
-        projections = self.timings.projections(self.ranking.projections, self.plan.workload, self.plan.sweep.goal)
+        projections = self.timings.projections(self.plan.workload, self.plan.sweep.goal)
         return replace(self.ranking, projections=projections)
 
     @cached_property

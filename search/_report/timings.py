@@ -13,7 +13,7 @@ from search._core.config import Goal
 from search._core.state import SweepState
 from search._core.trial import SpeedKey, Trial
 from search._plan.rescoring import Rescoring, without_outdated_reruns
-from search._policy.ranking import Projection, Workload, has_learned, on_one_path, project_alone
+from search._policy.ranking import Projection, Workload, has_learned, on_one_path, project, project_alone
 
 LARGEST_SHORTFALL = 0.2
 """Two timings of one layout contradict each other if one speed is more than this share below the other."""
@@ -62,7 +62,11 @@ class Timings:
             network_only_images_per_s=middle.network_only_images_per_s or source.network_only_images_per_s,
         )
 
-    def projections(self, searched: Mapping[str, Projection], workload: Workload, goal: Goal) -> dict[str, Projection]:
+    def projections(self, workload: Workload, goal: Goal) -> dict[str, Projection]:
+        """Returns each trial's predicted costs for `workload` as they are published, by trial id."""
+        return self.in_place_of(project(self._trials, workload, goal), workload, goal)
+
+    def in_place_of(self, searched: Mapping[str, Projection], workload: Workload, goal: Goal) -> dict[str, Projection]:
         """Returns the search's projections with the reruns' in their place.
 
         They are geometric means, so that a finalist's and the baseline's are in the ratio of the verdict's speed-up.

@@ -220,7 +220,7 @@ def read_view(folder: Path, database: SweepDatabase) -> View:
             trials=[trial for trial in trials if not trial.rerun_of],
             reruns=[trial for trial in trials if trial.rerun_of],
             goal=goal,
-            projections=timings.projections(stored, Workload(**state["workload"]), goal),
+            projections=timings.in_place_of(stored, Workload(**state["workload"]), goal),
             timings=timings,
             caveats=[caveat for caveat in result["caveats"] if caveat not in minor],
             minor_caveats=[caveat for caveat in result["caveats"] if caveat in minor],

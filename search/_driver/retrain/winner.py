@@ -10,7 +10,7 @@ from search._core.trial import Trial
 from search._driver.retrain.growth import Growth, growth_of
 from search._plan.inputs import Inputs
 from search._plan.resumed_inputs import stored_inputs
-from search._policy.ranking import Ranking, Workload, project, rank
+from search._policy.ranking import Ranking, Workload, rank
 from search._report.handover import Handover
 from search._report.timings import Timings
 from search._store.database import FILE_NAME, SweepDatabase
@@ -66,7 +66,7 @@ def read_winner(folder: Path) -> Winner:
         raise bad_input(folder, None, cause, f"Run the {capabilities.program_key}_command of its result.json")
     goal = Goal.of(state)
     ranking = rank(trials, workload := Workload(**state["workload"]), goal)
-    projections = Timings.stored(trials, state).projections(ranking.projections, workload, goal)
+    projections = Timings.stored(trials, state).projections(workload, goal)
     time = known.time if (known := projections.get(handover.best.id)) else None
     return Winner(folder, state, handover, time, ranking, capabilities.weights_suffix, trials)
 
@@ -83,8 +83,7 @@ def on_present_dataset(winner: Winner, inputs: Inputs) -> Winner:
 
     def time_with(evaluations: int) -> float:
         workload, goal = Workload(growth.recipe_images_now, evaluations), winner.ranking.goal
-        searched = project(winner.trials, workload, goal)
-        return Timings.stored(winner.trials, winner.state).projections(searched, workload, goal)[winner.trial.id].time
+        return Timings.stored(winner.trials, winner.state).projections(workload, goal)[winner.trial.id].time
 
     time = None
     if winner.predicted_time_s:
