@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from search._cli.stored_sweep import read_result, read_stored_sweep
+from search._cli.stored_sweep import read_stored_sweep
 from search._core.formatting import counted, duration, in_trainings, rounded
 from search._core.goal import Goal
 from search._core.metric import Metric
 from search._core.published import published
 from search._core.state import SweepState
 from search._core.trial import Trial
+from search._report.stored_result import RESULT
 from search._report.terminal import format_table, say
 from search._report.view import PREDICTIONS, View, read_view
 from search._store.database import SweepDatabase
 from search._store.folder import standing
+from trainers._io.files import is_file
 
 _SETTINGS = ("gpus", "global_batch", "subdivisions", "learning_rate", "optimizer", "length_factor")
 _NONE = "-"
@@ -49,11 +51,12 @@ def main(folders: Sequence[Path], as_json: bool) -> None:
 
 def _read(folder: Path) -> _Sweep:
     state, _ = read_stored_sweep(folder)
-    goal, result = Goal.of(state), read_result(folder)
+    goal = Goal.of(state)
     with closing(SweepDatabase(folder)) as database:
         status, trials = standing(folder, database)
         best = next((each for each in trials if status == "finished" and each.id == state.get("best")), None)
-        winner = best and _winner(best, state, goal.score, read_view(folder, database) if result else None)
+        view = read_view(folder, database) if is_file(folder / RESULT) else None
+        winner = best and _winner(best, state, goal.score, view)
     document = {
         "folder": str(folder),
         "name": state["sweep"]["name"],
@@ -62,7 +65,7 @@ def _read(folder: Path) -> _Sweep:
         "goal": goal.published(),
         "hardware": state["hardware"],
         "trial_count": sum(not each.rerun_of and each.status != "profiled" for each in trials),
-        "spent": result.get("spent"),
+        "spent": view and view.spent,
         "verdict": state.get("verdict") if status == "finished" else None,
         "best": winner,
     }

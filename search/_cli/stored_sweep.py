@@ -1,16 +1,13 @@
 """Reads a sweep's folder, for the commands that steer or show it."""
 
-import json
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from search._core.state import SweepState
 from search._core.trial import Trial
-from search._report.result_files import RESULT
 from search._store.database import FILE_NAME, SweepDatabase
 from trainers._io.errors import bad_input
-from trainers._io.files import is_file, read_bytes
+from trainers._io.files import is_file
 
 
 def read_stored_sweep(folder: Path) -> tuple[SweepState, list[Trial]]:
@@ -22,13 +19,3 @@ def read_stored_sweep(folder: Path) -> tuple[SweepState, list[Trial]]:
         if "winner" in database.state:
             raise bad_input(folder, None, "holds a training, and not a sweep", "Give the sweep's folder, above it")
         return database.state, database.trials
-
-
-def read_result(folder: Path) -> dict[str, Any]:
-    """Returns result.json, for the predictions that sweep.db lacks. It is empty until the driver has written it."""
-    if not is_file(path := folder / RESULT):
-        return {}
-    try:
-        return dict(json.loads(read_bytes(path)))
-    except (ValueError, TypeError) as error:
-        raise bad_input(path, None, f"is damaged: {error}", "Delete it. The next run writes it again") from None

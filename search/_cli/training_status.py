@@ -5,24 +5,28 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from search._cli.stored_sweep import read_result
 from search._core.formatting import configuration, last_line, rough_duration
 from search._core.published import published
 from search._core.trial import Trial
 from search._driver.retrain.weights import best_and_last
+from search._report.stored_result import RESULT, stored_result
 from search._store.database import SweepDatabase
 from search._store.folder import standing
+from trainers._io.files import is_file
 
 
 def training_status(folder: Path) -> tuple[dict[str, Any], str]:
     """Returns the training in `folder` as a JSON document, and as text."""
     with closing(SweepDatabase(folder)) as database:
         state, (status, trials) = database.state, standing(folder, database)
-    trial, result = next(iter(trials), None), read_result(folder)
+    trial, images, claim = next(iter(trials), None), None, None
+    if is_file(folder / RESULT):  # The driver writes it a moment after sweep.db.
+        with stored_result(folder) as result:
+            images, claim = int(result["images"]), result.get("claim")
     reason = state.get("reason") if status == state["status"] else "Its driver ended without a word."
     if trial and status != "running" and trial.status in ("diverged", "failed", "oom"):
         status, reason = "diverged" if trial.status == "diverged" else "failed", last_line(trial.reason)
-    images, evaluated = result.get("images"), best_and_last(trial.evaluations if trial else [])
+    evaluated = best_and_last(trial.evaluations if trial else [])
     goes_on = status in ("running", "interrupted")
     document = {
         "winner": state["winner"]["trial"],
@@ -33,7 +37,7 @@ def training_status(folder: Path) -> tuple[dict[str, Any], str]:
         "predicted_time_left_s": _time_left(trial, images) if trial and images and goes_on else None,
         "best": evaluated.get("best"),
         "last": evaluated.get("last"),
-        "claim": result.get("claim"),
+        "claim": claim,
         "mlflow": state["mlflow"],
         "trial": trial and published(trial, state),
     }

@@ -1,7 +1,6 @@
 """`yolosweep ui` serves the MLflow UI for a sweep's store, or prints the address of its tracking server."""
 
 import ipaddress
-import json
 import os
 import secrets
 import socket
@@ -17,9 +16,9 @@ from search._mlflow.database import is_unmade, relocate_artifacts
 from search._mlflow.location import Store
 from search._mlflow.login import USER
 from search._mlflow.ui import serve
+from search._report.stored_result import stored_result
 from search._store.database import SweepDatabase
 from trainers._io.errors import InputError, bad_input
-from trainers._io.files import read_text
 
 _PASSWORD, _SHORTEST_PASSWORD = "YOLOSWEEP_UI_PASSWORD", 12
 
@@ -58,12 +57,9 @@ def public_name(host: str) -> str:
 
 
 def _store_of(folder: Path) -> tuple[Store, MlflowIds]:
-    result = folder / "result.json"
-    try:
-        ids = json.loads(read_text(result))["mlflow"]
+    with stored_result(folder) as result:
+        ids = result["mlflow"]
         uri, _ = ids["tracking_uri"], ids["experiment_id"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise bad_input(result, None, "is not the result of a sweep", "Give a sweep's folder") from error
     # If the folder has moved and is read-only, result.json still has the store's old path.
     if (database := Store(uri).database) and not database.exists():
         uri = find_store(folder, ids).uri

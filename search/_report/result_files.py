@@ -13,6 +13,7 @@ from search._plan.plan import Plan
 from search._policy.ranking import Projection, Ranking, prediction_for
 from search._report.caveats import caveats, minor_caveats
 from search._report.handover import Handover
+from search._report.stored_result import RESULT
 from search._report.study import STUDY, importance_of, write_study
 from search._report.summary import SweepSummary
 from search._report.summary_text import cost_line, explain, remarks
@@ -24,7 +25,6 @@ from search._store.requests import waiting_additions
 from trainers._api.trainer import TrainCommand, Trainer, WinnerConfig
 from trainers._io.files import is_file, read_bytes, write_atomically
 
-RESULT = "result.json"
 _FORMAT = 1
 # Writing result.json takes time in proportion to the trials. So each trial beyond the first 100 lengthens the pause
 # between two writes, which keeps their share of the driver's time level.

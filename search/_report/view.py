@@ -1,6 +1,5 @@
 """Reads what the report and the closing summary show from a sweep's folder."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,13 +14,12 @@ from search._core.trial import Trial
 from search._policy.perf_model import Profile
 from search._policy.ranking import Projection, Ranking, Workload, choose, prediction_for
 from search._report.handover import Handover
+from search._report.stored_result import stored_result
 from search._report.timings import Timings
 from search._store.database import SweepDatabase
 from search._store.folder import standing
 from trainers._api.messages import Device
 from trainers._api.settings import NORMALISED_EXPONENT, Optimizer
-from trainers._io.errors import bad_input
-from trainers._io.files import read_text
 
 PREDICTIONS = {
     "time": "predicted_time_s",
@@ -55,6 +53,8 @@ class View:
     command_caveats: list[str]
     trial_images: int
     recipe_images: int
+    spent: dict[str, Any]
+    """What the sweep cost, as in result.json."""
 
     @property
     def state(self) -> SweepState:
@@ -205,11 +205,10 @@ class View:
 
 
 def read_view(folder: Path, database: SweepDatabase) -> View:
-    path, program = folder / "result.json", database.capabilities.program_key
+    program = database.capabilities.program_key
     status, trials = standing(folder, database)
     state, timings = database.state, Timings.stored(trials, database.state)
-    try:
-        result = json.loads(read_text(path))
+    with stored_result(folder) as result:
         goal, minor = Goal.stored(result["goal"], state["classes"]), state.get("minor_caveats", [])
         stored = dict(_projection(t) for t in result["trials"] if t[PREDICTIONS["time"]] and not t["rerun_of"])
         address = str(result["mlflow"].get("compare_url"))
@@ -230,11 +229,8 @@ def read_view(folder: Path, database: SweepDatabase) -> View:
             command_caveats=list(result.get(f"{program}_caveats", [])),
             trial_images=int(result["trial_images"]),
             recipe_images=int(result["recipe_images"]),
+            spent=dict(result["spent"]),
         )
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        line = error.lineno if isinstance(error, json.JSONDecodeError) else None
-        remedy = "Restore it from MLflow or a backup, or run the sweep again to rewrite it"
-        raise bad_input(path, line, "is not the result of a sweep", remedy) from error
 
 
 def _with_metric(figures: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Posts the outcome of a sweep to the address in `notify`. No message may quote that address, which is a secret."""
 
-import json
 import re
 import threading
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from urllib.parse import urlsplit
 
 from search._core.errors import SweepError
 from search._plan.inputs import Inputs
-from search._report.result_files import RESULT
+from search._report.stored_result import stored_result
 from search._report.terminal import warn
 from trainers._io.errors import InputError, bad_input
 
@@ -63,8 +62,8 @@ def notifying(address: str | None, name: str, folder: Path) -> Iterator[None]:
         _post(address, _message(name, folder, status, {"reason": reason if status == "failed" else None}))
         raise
     result = {}
-    with suppress(OSError, ValueError):
-        result = json.loads((folder / RESULT).read_bytes())
+    with suppress(InputError), stored_result(folder) as stored:
+        result = stored
     _post(address, _message(name, folder, "finished", result))
 
 

@@ -8,7 +8,8 @@ from search._core.trial import Trial
 from search._driver.retrain.claim import judge
 from search._driver.retrain.plan import TrainingPlan
 from search._driver.retrain.weights import SNAPSHOTS, WeightFiles, best_and_last
-from search._report.result_files import RESULT, Results
+from search._report.result_files import Results
+from search._report.stored_result import RESULT
 from search._store.database import SweepDatabase
 from trainers._api.messages import Evaluated
 from trainers._io.files import write_atomically

@@ -74,13 +74,18 @@ def test_what_cannot_be_compared_is_said(stored, capsys):
     assert all(word in line for word, line in zip(words, notes.splitlines(), strict=True))
 
 
-def test_a_folder_without_a_sweep_or_with_a_damaged_result_is_named(stored, tmp_path, capsys):
-    folder = stored("a")
-    assert main(["compare", str(folder), str(tmp_path)]) == 2
+def test_a_folder_without_a_sweep_is_named(stored, tmp_path, capsys):
+    assert main(["compare", str(stored("a")), str(tmp_path)]) == 2
     assert f"{tmp_path}: holds no sweep" in capsys.readouterr().err
-    (folder / "result.json").write_text("{")
-    assert main(["compare", str(folder)]) == 2
-    assert "result.json: is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "place"), [("{\n", "result.json:2"), ("[]", "result.json"), ("{}", "result.json")])
+def test_every_command_has_the_same_words_for_a_damaged_result(stored, capsys, text, place):
+    ((folder := stored("a")) / "result.json").write_text(text)
+    for command in ("compare", "report", "ui"):
+        assert main([command, str(folder)]) == 2
+    first, *others = capsys.readouterr().err.splitlines()
+    assert f"{place}: is damaged" in first and others == [first] * 2
 
 
 def test_a_rerun_that_learned_nothing_is_left_out_as_in_the_report(stored, capsys):

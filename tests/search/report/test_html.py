@@ -275,8 +275,8 @@ def test_text_is_no_formula_in_the_csv(tmp_path, name):
     [
         ("sweep.db", None, "holds no sweep"),
         ("result.json", None, "result.json: cannot be read"),
-        ("result.json", '{\n"goal": ', "result.json:2: is not the result of a sweep"),
-        ("result.json", "[]", "is not the result of a sweep"),
+        ("result.json", '{\n"goal": ', "result.json:2: is damaged"),
+        ("result.json", "[]", "result.json: is damaged"),
         ("samples.json", "{}", "samples.json: is damaged"),
     ],
 )
