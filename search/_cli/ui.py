@@ -5,10 +5,13 @@ import os
 import secrets
 import socket
 import sqlite3
-from contextlib import closing, suppress
+import sys
+import tempfile
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
+from search._core.signals import raise_on_signals
 from search._core.state import MlflowIds
 from search._driver.relocation import find_store, try_to_follow_folder
 from search._mlflow import links, view
@@ -19,6 +22,7 @@ from search._mlflow.ui import serve
 from search._report.stored_result import stored_result
 from search._store.database import SweepDatabase
 from trainers._io.errors import InputError, bad_input
+from trainers._io.files import cache_folder
 
 _PASSWORD, _SHORTEST_PASSWORD = "YOLOSWEEP_UI_PASSWORD", 12
 
@@ -41,10 +45,12 @@ def main(folder: Path | None, port: int, host: str | None) -> None:
     if store.database:
         with suppress(sqlite3.Error):  # A read-only store can still show its runs.
             relocate_artifacts(store.database)
-    password, login = (None, "") if host is None else _login()
     address = links.LOOPBACK if host is None else host
-    with _listen(address, port) as listener, suppress(KeyboardInterrupt):
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        password, login = (None, "") if host is None else _login(stack)
+        listener = stack.enter_context(_listen(address, port))
         text = f"Open http://{public_name(address)}:{listener.getsockname()[1]}/{page}\n{login}Ctrl-C stops the server."
+        raise_on_signals()  # So that a scheduler's SIGTERM removes the password's file too.
         serve(store, listener, password, layouts, lambda: print(text, flush=True))
 
 
@@ -84,17 +90,33 @@ def _view_of(folder: Path, ids: MlflowIds) -> tuple[str, dict[str, dict[str, Any
     return links.table_page(experiment, ids["run_id"]), layouts
 
 
-def _login() -> tuple[str, str]:
-    """Returns the team's password, and the lines that say how to log in."""
+def _login(stack: ExitStack) -> tuple[str, str]:
+    """Returns the team's password, and the lines that say how to log in. Only a terminal is shown the password."""
     chosen = os.environ.get(_PASSWORD)
     if chosen is not None and len(chosen) < _SHORTEST_PASSWORD:
         remedy = "Choose a longer one, or unset it to have one made"
         raise bad_input(_PASSWORD, None, f"has fewer than {_SHORTEST_PASSWORD} characters", remedy)
     password = chosen or secrets.token_urlsafe(16)
+    shown = f"in {_PASSWORD}" if chosen else password if sys.stdout.isatty() else f"in {_saved(password, stack)}"
     return password, (
-        f"Log in as {USER} with the password {f'in {_PASSWORD}' if chosen else password}\n"
+        f"Log in as {USER} with the password {shown}\n"
         "The team can read every run in this store, and change none. The connection is not encrypted.\n"
     )
+
+
+def _saved(password: str, stack: ExitStack) -> str:
+    """Returns the path of a new file with the password, which only its owner can read. It ends with `stack`."""
+    folder = cache_folder("ui")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor, path = tempfile.mkstemp(prefix="password-", dir=folder)
+        stack.callback(Path(path).unlink, missing_ok=True)
+        with os.fdopen(descriptor, "w", encoding="ascii") as file:
+            print(password, file=file)
+    except OSError as error:
+        cause = f"the password cannot be saved here: {error.strerror}"
+        raise bad_input(folder, None, cause, f"Choose one in {_PASSWORD}") from error
+    return path
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -2,9 +2,13 @@
 
 import json
 import re
+import signal
 import socket
 import sqlite3
+import stat
+import sys
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
 
@@ -21,25 +25,43 @@ def served(tmp_path, monkeypatch):
     """The arguments of each server that would have started, in a project that has a store."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("YOLOSWEEP_UI_PASSWORD", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
     (tmp_path / "mlruns").mkdir()
     with closing(sqlite3.connect("mlruns/mlflow.db")) as store:
         store.execute("CREATE TABLE other (x)")
     servers = []
 
     def serve(store, listener, password, layouts, announce):
-        servers.append(SimpleNamespace(host=listener.getsockname()[0], password=password, layouts=layouts))
+        files = {path: (stat.S_IMODE(path.stat().st_mode), path.read_text()) for path in tmp_path.glob("cache/*/ui/*")}
+        servers.append(SimpleNamespace(host=listener.getsockname()[0], password=password, layouts=layouts, files=files))
         announce()
 
     monkeypatch.setattr(ui, "serve", serve)
     return servers
 
 
-def test_only_host_brings_a_login_and_each_start_has_a_new_password(served, capsys):
+def test_only_host_brings_a_login_and_each_start_shows_a_terminal_a_new_password(served, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     for options in ([], ["--host", "127.0.0.1"], ["--host", "127.0.0.1"]):
         assert main(["ui", "--port", "0", *options]) == 0
     first, second = re.findall(r"password (\S{20,})", capsys.readouterr().out)
     assert [(each.host, each.password) for each in served] == [("127.0.0.1", each) for each in (None, first, second)]
     assert first != second
+
+
+def test_a_log_gets_only_the_path_of_a_private_file_which_ends_with_the_server(served, capsys):
+    assert main(["ui", "--port", "0", "--host", "127.0.0.1"]) == 0
+    [server], printed = served, "".join(capsys.readouterr())
+    path = Path(re.search(r"password in (.+)", printed)[1])
+    assert server.files == {path: (0o600, f"{server.password}\n")}
+    assert server.password not in printed and not path.exists()
+
+
+def test_without_a_place_for_the_password_nothing_is_served(served, capsys, tmp_path):
+    (tmp_path / "cache").touch()
+    assert main(["ui", "--port", "0", "--host", "127.0.0.1"]) == 2
+    assert "Choose one in YOLOSWEEP_UI_PASSWORD" in capsys.readouterr().err and not served
 
 
 def test_a_chosen_password_is_not_printed(served, capsys, monkeypatch):
