@@ -54,7 +54,10 @@ def show_cost(plan: Plan) -> None:
 
 
 def planned_cost(plan: Plan) -> str:
-    """Returns a phrase such as "at most 2 trainings of the baseline". It needs no profiles."""
+    """Returns a phrase such as "at most 2 trainings of the baseline". It needs no profiles.
+
+    Without a limit it counts images. Trainings of the baseline are a measure of GPU time, which only profiles can give.
+    """
     budget = plan.sweep.budget
     if plan.counts_trainings:
         floor = "" if budget.trainings else f", or {LEAST_DEFAULT_S // 60} minutes if that is more"
@@ -64,9 +67,11 @@ def planned_cost(plan: Plan) -> str:
     agenda = plan.agenda()
     runs = len(agenda.controls) + agenda.search_trials
     runs += bool(agenda.rivals) * (agenda.baseline_seeds + agenda.seeds * agenda.finalists)
-    trainings = runs * plan.schedule.images / plan.workload.images
-    cheaper = "faster or slower" if any(x.tunable.changes_speed for x in plan.inputs.params.values()) else "cheaper"
-    return f"about {in_trainings(trainings)} of the baseline, if no trial is {cheaper} and no more reruns are needed"
+    images, ranks = runs * plan.schedule.images, count_ranks(plan.capacity, plan.hardware.device)
+    return (
+        f"about {images:,} images of training ({counted(runs, 'run')}, given {ranks}), plus start-up and evaluations. "
+        "`yolosweep plan` predicts the time"
+    )
 
 
 def planned_trials(plan: Plan, *, is_fitted: bool = True) -> str:

@@ -302,7 +302,7 @@ def test_a_wrong_goal_or_budget_is_explained_with_its_line(tmp_path, text, words
     [
         ("", "at most 1 training of the baseline, or 10 minutes if that is more"),
         ("budget: {trainings: 2.5}", "at most 2.5 trainings of the baseline (budget.trainings)"),
-        ("budget: {trials: 2, images: 6400, confirm_seeds: 3}", "about 4 trainings of the baseline"),
+        ("budget: {trials: 2, images: 6400, confirm_seeds: 3}", "about 51,200 images of training (8 runs"),
     ],
 )
 def test_check_says_what_the_sweep_will_cost(tmp_path, capsys, text, words):
