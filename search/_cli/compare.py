@@ -75,11 +75,12 @@ def _read(folder: Path) -> _Sweep:
 def _winner(best: Trial, state: SweepState, metric: Metric, view: View | None) -> dict[str, Any]:
     """Returns the winner's fields, with the score and predictions that the report shows. Those need result.json."""
     if not view:
-        return published(best, state) | {"score": metric.reported(best), "reruns": 0}
+        return published(best, state) | {"score": metric.reported(best), "reruns": 0, "runs": 1}
     predictions = {key: view.predicted(best, goal) for goal, key in PREDICTIONS.items()}
     predictions |= {PREDICTIONS["gpu_hours"]: None} if best.device == "cpu" else {}
-    reruns = sum(each.rerun_of == best.id for each in view.timings.sound_reruns)
-    return published(best, state) | predictions | {"score": view.mean_score(best), "reruns": reruns}
+    runs = view.scores.runs_of(best)
+    counts = {"reruns": sum(bool(each.rerun_of) for each in runs), "runs": len(runs)}
+    return published(best, state) | predictions | {"score": view.mean_score(best)} | counts
 
 
 def _column(sweep: _Sweep) -> tuple[Mapping[str, str | None], ...]:
@@ -104,7 +105,8 @@ def _column(sweep: _Sweep) -> tuple[Mapping[str, str | None], ...]:
     winner = {"winner": best["id"] + " (baseline)" * (best["role"] == "baseline")}
     settings = {f"  {key}": _shown(best[key], _setting) for key in _SETTINGS}
     params = {f"  params.{name}": _setting(value) for name, value in best["params"].items()}
-    source = f"mean of {counted(best['reruns'], 'rerun')}" if best["reruns"] else "one run"
+    runs = counted(best["runs"], "rerun" if best["runs"] == best["reruns"] else "run")
+    source = f"mean of {runs}" if best["reruns"] else "one run"
     is_trained = best["status"] != "profiled"
     score = _shown(best["score"], lambda x: f"{metric.number(x)} ({source if is_trained else 'target'})")
     figures = {

@@ -8,6 +8,7 @@ from typing import Any
 from search._core.formatting import configuration, last_line, rough_duration
 from search._core.published import published
 from search._core.trial import Trial
+from search._driver.retrain.time_left import time_left
 from search._driver.retrain.weights import best_and_last
 from search._report.stored_result import RESULT, stored_result
 from search._store.database import SweepDatabase
@@ -19,10 +20,11 @@ def training_status(folder: Path) -> tuple[dict[str, Any], str]:
     """Returns the training in `folder` as a JSON document, and as text."""
     with closing(SweepDatabase(folder)) as database:
         state, (status, trials) = database.state, standing(folder, database)
-    trial, images, claim = next(iter(trials), None), None, None
+    trial, images, claim, left = next(iter(trials), None), None, None, None
     if is_file(folder / RESULT):  # The driver writes it a moment after sweep.db.
         with stored_result(folder) as result:
             images, claim = int(result["images"]), result.get("claim")
+            left = trial and time_left(trial, images, result.get("evaluate_at", ()), result.get("predicted_eval_s"))
     reason = state.get("reason") if status == state["status"] else "Its driver ended without a word."
     if trial and status != "running" and trial.status in ("diverged", "failed", "oom"):
         status, reason = "diverged" if trial.status == "diverged" else "failed", last_line(trial.reason)
@@ -34,7 +36,7 @@ def training_status(folder: Path) -> tuple[dict[str, Any], str]:
         "reason": reason,
         "images": images,
         "images_seen": trial.images_seen if trial else 0,
-        "predicted_time_left_s": _time_left(trial, images) if trial and images and goes_on else None,
+        "predicted_time_left_s": left if goes_on else None,
         "best": evaluated.get("best"),
         "last": evaluated.get("last"),
         "claim": claim,
@@ -42,15 +44,6 @@ def training_status(folder: Path) -> tuple[dict[str, Any], str]:
         "trial": trial and published(trial, state),
     }
     return document, "\n".join(_lines(document, trial))
-
-
-def _time_left(trial: Trial, images: int) -> float | None:
-    """Assumes that evaluations go on to take as long per trained image as they have so far."""
-    if not trial.images_per_s:
-        return None
-    evaluated = max((each["images_seen"] for each in trial.evaluations), default=0)
-    eval_s = sum(each["eval_s"] for each in trial.evaluations) * (images - evaluated) / evaluated if evaluated else 0
-    return max(0, (images - trial.images_seen) / trial.images_per_s + eval_s)
 
 
 def _lines(document: Mapping[str, Any], trial: Trial | None) -> Iterator[str]:

@@ -140,7 +140,8 @@ def _rerun_figures(view: View, verdict: dict[str, Any]) -> list[Figure]:
     add("speedup", "Speed-up", "{:.2f}×".format, costs("time"))
     if cost != "time":
         add("gain", f"Saving in {cost_name}", "{:.2f}×".format, costs(cost))
-    means = " against ".join(score.number(x) for trial in pair if (x := view.mean_score(trial)) is not None)
+    sides = view.mean_score(pair[0]), score.sign * view.ranking.level
+    means = " against ".join(score.number(x) for x in sides if x is not None)
     add("metric_delta", f"{score.label} difference", _map_change if score.is_map else any_change, means)
     add("test_map50_delta", "Test mAP@0.5 difference", _map_change)
     if verdict["metric_delta"] is None and (mean := view.mean_score(pair[0])) is not None:
@@ -170,7 +171,7 @@ def _single_run_figures(view: View, best: Trial) -> list[Figure]:
         score, needed = view.goal.score, view.ranking.needed(best.length_factor)
         notes = [f"{'target' if view.goal.target else 'baseline'} {score.text(view.ranking.level)}"] * bool(baseline)
         notes += [f"needed {score.text(needed)}"] * bool(baseline and math.isfinite(needed))
-        figures.append(Figure(score.label, score.text(score(best)), ", ".join(notes)))
+        figures.append(Figure(score.label, score.number(view.mean_score(best) or 0), ", ".join(notes)))
     note = f"baseline {rounded(view.timings.speed(baseline))}" if baseline else ""
     return [*figures, Figure("Images/s", rounded(view.timings.speed(best)), note)]
 

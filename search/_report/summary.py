@@ -12,8 +12,9 @@ from search._plan.untrained import reason_to_train_nothing
 from search._policy.confirmation import Confirmation
 from search._policy.cost import front, payback, spent, spent_gpu_s
 from search._policy.gains import Gain, gains
-from search._policy.ranking import Projection, Ranking
+from search._policy.ranking import Projection, Ranking, prediction_for
 from search._policy.verdict import Verdict
+from search._report.scores import Scores
 from search._report.timings import Timings
 
 
@@ -46,6 +47,11 @@ class SweepSummary:
         """The ranking with the predictions that are published: the reruns' replace the search's."""
         projections = self.timings.projections(self.plan.workload, self.plan.sweep.goal)
         return replace(self.ranking, projections=projections)
+
+    @cached_property
+    def quoted(self) -> Ranking:
+        """`retimed`, with the reference's score as it is shown."""
+        return Scores(self.timings.sound_reruns, self.plan.seeds.is_fixed).quoted(self.retimed)
 
     @cached_property
     def has_reruns_due(self) -> bool:
@@ -108,8 +114,10 @@ class SweepSummary:
 
     @property
     def spent_trainings(self) -> float | None:
-        """The sweep's GPU time, in whole trainings of the baseline as the sweep predicts them."""
-        plan, seconds = self.plan, self.plan.training_s(self.trials)
+        """The sweep's GPU time, in whole trainings of the baseline, by the predicted time that is shown for one."""
+        plan, baseline = self.plan, next((each for each in self.trials if each.role == "baseline"), None)
+        shown = baseline and prediction_for(baseline, self.retimed.projections, plan.workload, plan.sweep.goal)
+        seconds = shown.time if shown else plan.training_s(self.trials)
         return seconds and spent_gpu_s(self.trials, plan.perf_model.every) / (seconds * plan.baseline.layout.gpus)
 
     @property

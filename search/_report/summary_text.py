@@ -8,7 +8,7 @@ from search._policy.intervals import Difference
 from search._policy.seeds import CONFIDENCE
 from search._policy.verdict import MOST_SEEDS, Comparison, Verdict
 from search._report.caveats import dropped_counts
-from search._report.headline import FAILURES, headline, incomparable, measure_name, reference_name, score_of
+from search._report.headline import FAILURES, headline, incomparable, measure_name, reference_name
 from search._report.summary import SweepSummary
 
 
@@ -17,7 +17,7 @@ def explain(summary: SweepSummary) -> str:
     plan, dropped = summary.plan, dropped_counts(summary.plan, summary.trials)
     first = headline(
         summary.trials,
-        summary.retimed,
+        summary.quoted,
         plan.sweep.goal,
         plan.hardware.device,
         verdict=summary.verdict_figures,
@@ -80,9 +80,10 @@ def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
         yield _Figures(_portable_details(summary))
     if reference.role != "baseline":
         baseline = next(trial for trial in trials if trial.role == "baseline")
+        score = f"{goal.score.label} {goal.score.text(summary.quoted.level)}"
         yield (
             f"The baseline {FAILURES.get(baseline.status, 'has not finished')}, "
-            f"so the best trial found ({reference.id}, {score_of(reference, goal)}) is the reference."
+            f"so the best trial found ({reference.id}, {score}) is the reference."
         )
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from search._core.config import Goal
@@ -14,6 +13,7 @@ from search._core.trial import Trial
 from search._policy.perf_model import Profile
 from search._policy.ranking import Projection, Ranking, Workload, choose, prediction_for
 from search._report.handover import Handover
+from search._report.scores import Scores
 from search._report.stored_result import stored_result
 from search._report.timings import Timings
 from search._store.database import SweepDatabase
@@ -83,14 +83,13 @@ class View:
         """The trial that the verdict is about: the deciding finalist, even if it lost, or else the best."""
         return self.trial(self.verdict["finalist"]) if self.verdict else self.best
 
+    @cached_property
+    def scores(self) -> Scores:
+        return Scores.stored(self.timings, self.state)
+
     def mean_score(self, trial: Trial) -> float | None:
-        """Returns the goal's metric as the verdict counts it: the mean of the trial's reruns, or else its one run's."""
-        score, verdict = self.goal.score, self.verdict
-        if verdict and trial.id == verdict["baseline"] and verdict["metric_delta"] is not None:
-            return (self.mean_score(self.trial(verdict["finalist"])) or 0) - float(verdict["metric_delta"])
-        if reruns := [each for each in self.timings.sound_reruns if each.rerun_of == trial.id]:
-            return score.sign * fmean(map(score, reruns))
-        return score.reported(trial) if trial.status in ("finished", "profiled") else None
+        """Returns the goal's metric as the verdict counts it."""
+        return self.scores.mean(trial, self.goal.score)
 
     def comparison(self, trial: Trial) -> dict[str, Any] | None:
         """Returns the figures of the trial's reruns against the reference's, or None if it was no finalist."""
@@ -159,7 +158,7 @@ class View:
 
     @cached_property
     def ranking(self) -> Ranking:
-        return choose(self.all_trials, self.projections, self.goal)
+        return self.scores.quoted(choose(self.all_trials, self.projections, self.goal))
 
     def qualifies(self, trial: Trial) -> bool:
         return trial is self.ranking.reference or self.ranking.qualifies(trial)

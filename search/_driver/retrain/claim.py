@@ -33,9 +33,10 @@ def judge(winner: Winner, trial: Trial, time_s: float | None) -> Claim | None:
     is_unrivalled = goal.optimize == "map" and ranking.reference and ranking.is_late(ranking.reference)
     must_exceed = goal.optimize == "map" and winner.trial.role != "baseline"
     needed = ranking.level - (0 if must_exceed else ranking.allowed_drop)
-    needed = goal.score(winner.trial) - goal.max_map_drop if is_unrivalled else needed
+    needed = (winner.scores.mean(winner.trial, goal.score) or 0) - goal.max_map_drop if is_unrivalled else needed
     score, is_whole = goal.score(trial), winner.state["sweep"]["budget"]["images"] >= winner.state["workload"]["images"]
     figures = f"the final {goal.score.label} is {score:.3f}, and the goal needs {needed:.3f}"
+    reference = ranking.reference.id if ranking.reference and ranking.reference.role != "baseline" else "baseline"
     faults = []
     is_comparable = not (winner.growth and winner.growth.validation_changed)
     if is_comparable and score < needed - 1e-9:
@@ -63,8 +64,9 @@ def judge(winner: Winner, trial: Trial, time_s: float | None) -> Claim | None:
         held = None
         text = (
             f"The sweep's claim held as far as it can be checked: the final {goal.score.label} is {score:.3f}, and its "
-            f"shortened baseline had {ranking.level:.3f}. Compare that with a whole training of your own recipe."
+            f"shortened {reference} had {ranking.level:.3f}."
         )
+        text += " Compare that with a whole training of your own recipe." * (winner.trial.role != "baseline")
     return Claim(held, goal.metric, score, needed, text)
 
 

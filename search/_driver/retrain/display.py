@@ -1,17 +1,17 @@
 """The text that is printed before, during and after a training."""
 
 from collections.abc import Sequence
-from statistics import median_low
+from statistics import fmean
 
 from search._core.formatting import configuration, counted, duration, rough_duration
 from search._core.trial import Trial
 from search._driver.retrain.plan import TrainingPlan
 from search._driver.retrain.results import measured_time_s
+from search._driver.retrain.time_left import evaluation_s, time_left
 from search._driver.retrain.weights import best_and_last
 from search._report.terminal import format_table
 
 _BYTES_PER_MIB = 2**20
-_NO_EVALUATION = ({"eval_s": 0.0},)
 
 
 def plan_lines(plan: TrainingPlan) -> str:
@@ -29,9 +29,11 @@ def plan_lines(plan: TrainingPlan) -> str:
 def summary(plan: TrainingPlan, trial: Trial, elapsed_s: float) -> str:
     """Describes a finished training, and compares it with the trial that won the sweep."""
     evaluated, winner = best_and_last(trial.evaluations), plan.winner
-    scores = {"final": evaluated["last"], "best": evaluated["best"], "in the sweep": vars(winner.trial)}
-    if winner.trial.status == "profiled" or (winner.growth and winner.growth.validation_changed):
-        del scores["in the sweep"]
+    scores = {"final": evaluated["last"], "best": evaluated["best"]}
+    if winner.trial.status != "profiled" and not (winner.growth and winner.growth.validation_changed):
+        runs = winner.scores.runs_of(winner.trial)
+        means = {key: fmean(getattr(run, key) for run in runs) for key in ("map50", "map50_95")}
+        scores["in the sweep"] = {"images_seen": winner.trial.images_seen, **means}
     rows = [["", "images", "mAP@0.5", "mAP@0.5:0.95"]]
     rows += [[k, f"{x['images_seen']:,}", f"{x['map50']:.3f}", f"{x['map50_95']:.3f}"] for k, x in scores.items()]
     lines = [format_table(rows, left=1, min_widths=(12, 13))]
@@ -51,12 +53,7 @@ def outlook(plan: TrainingPlan, trials: Sequence[Trial]) -> tuple[str, str | Non
     if trial is None or trial.status != "running":
         return None
     progress = f"{trial.images_seen:,} of {plan.images:,} images"
-    if trial.images_per_s:
-        eval_s = median_low(
-            each["eval_s"] for each in trial.evaluations or plan.winner.trial.evaluations or _NO_EVALUATION
-        )
-        evaluations = sum(point > trial.images_seen for point in plan.evaluations)
-        left = (plan.images - trial.images_seen) / trial.images_per_s + evaluations * eval_s
+    if left := time_left(trial, plan.images, plan.evaluations, evaluation_s(plan.winner.trial)):
         progress += f", a predicted {rough_duration(left)} left"
     best = best_and_last(trial.evaluations).get("best")
     return progress, f"best so far mAP@0.5 {best['map50']:.3f}, at {best['images_seen']:,} images" if best else None

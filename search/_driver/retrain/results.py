@@ -7,6 +7,7 @@ from search._core.published import published
 from search._core.trial import Trial
 from search._driver.retrain.claim import judge
 from search._driver.retrain.plan import TrainingPlan
+from search._driver.retrain.time_left import evaluation_s
 from search._driver.retrain.weights import SNAPSHOTS, WeightFiles, best_and_last
 from search._report.result_files import Results
 from search._report.stored_result import RESULT
@@ -99,6 +100,8 @@ class TrainingResults(Results):
             "recipe_images": plan.workload.images,
             "dataset_growth": vars(growth) | {"text": growth.text} if (growth := plan.winner.growth) else None,
             "snapshot_every": plan.snapshot_every,
+            "evaluate_at": plan.evaluations,
+            "predicted_eval_s": evaluation_s(plan.winner.trial),
             "time_s": trial and measured_time_s(trial),
             "predicted_time_s": plan.winner.predicted_time_s,
             "claim": vars(claim) if trial and (claim := judge(plan.winner, trial, measured_time_s(trial))) else None,

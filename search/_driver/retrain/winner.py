@@ -10,8 +10,9 @@ from search._core.trial import Trial
 from search._driver.retrain.growth import Growth, growth_of
 from search._plan.inputs import Inputs
 from search._plan.resumed_inputs import stored_inputs
-from search._policy.ranking import Ranking, Workload, rank
+from search._policy.ranking import Ranking, Workload, choose
 from search._report.handover import Handover
+from search._report.scores import Scores
 from search._report.timings import Timings
 from search._store.database import FILE_NAME, SweepDatabase
 from search._store.folder import weights_path
@@ -29,7 +30,8 @@ class Winner:
     predicted_time_s: float | None
     ranking: Ranking
     weights_suffix: str
-    trials: list[Trial]
+    timings: Timings
+    scores: Scores
     growth: Growth | None = None
 
     @property
@@ -65,10 +67,11 @@ def read_winner(folder: Path) -> Winner:
         cause = f"the verdict holds for {capabilities.program}, and `train` runs the native trainer"
         raise bad_input(folder, None, cause, f"Run the {capabilities.program_key}_command of its result.json")
     goal = Goal.of(state)
-    ranking = rank(trials, workload := Workload(**state["workload"]), goal)
-    projections = Timings.stored(trials, state).projections(workload, goal)
+    workload, timings = Workload(**state["workload"]), Timings.stored(trials, state)
+    projections, scores = timings.projections(workload, goal), Scores.stored(timings, state)
+    ranking = scores.quoted(choose(trials, projections, goal))
     time = known.time if (known := projections.get(handover.best.id)) else None
-    return Winner(folder, state, handover, time, ranking, capabilities.weights_suffix, trials)
+    return Winner(folder, state, handover, time, ranking, capabilities.weights_suffix, timings, scores)
 
 
 def inputs_of(winner: Winner, sweep_file: Path | None) -> Inputs:
@@ -83,7 +86,7 @@ def on_present_dataset(winner: Winner, inputs: Inputs) -> Winner:
 
     def time_with(evaluations: int) -> float:
         workload, goal = Workload(growth.recipe_images_now, evaluations), winner.ranking.goal
-        return Timings.stored(winner.trials, winner.state).projections(workload, goal)[winner.trial.id].time
+        return winner.timings.projections(workload, goal)[winner.trial.id].time
 
     time = None
     if winner.predicted_time_s:

@@ -45,7 +45,7 @@ def test_each_winner_is_shown_with_its_settings_and_the_score_of_its_reruns(stor
     assert main(["compare", str(first), str(second), "--json"]) == 0
     one, other = json.loads(capsys.readouterr().out)["sweeps"]
     assert (one["verdict"], one["spent"]) == (result["verdict"], result["spent"])
-    assert one["best"] == result["trials"][2] | {"score": pytest.approx(0.798), "reruns": 3}
+    assert one["best"] == result["trials"][2] | {"score": pytest.approx(0.798), "reruns": 3, "runs": 3}
     assert (other["folder"], other["best"]["score"]) == (str(second), pytest.approx(0.812))
 
 

@@ -13,7 +13,7 @@ from search._cli.main import main
 from search._core.errors import SweepError
 from search._core.trial import Lost
 from search._driver.retrain.claim import judge
-from search._driver.retrain.display import plan_lines, summary
+from search._driver.retrain.display import outlook, plan_lines, summary
 from search._driver.retrain.results import TrainingResults, measured_time_s
 from search._driver.retrain.winner import inputs_of, read_winner
 from search._store.folder import claimed
@@ -199,8 +199,9 @@ def test_status_shows_a_training_while_it_runs_after_a_kill_and_at_its_end(capsy
         score(run, (2176, 0.6), (4288, 0.5))
         run.controller.receive("t002", progress(4800))
         document, text = status(capsys)
+        assert outlook(run.plan, run.database.trials)[0] in text
     assert (document["status"], document["training"]["status"]) == ("finished", "running")
-    assert document["training"]["predicted_time_left_s"] == pytest.approx(8000 / 100 + 2 * (12800 - 4288) / 4288)
+    assert document["training"]["predicted_time_left_s"] == pytest.approx(8000 / 100 + 4 * 1)
     assert text.endswith(
         "4,800 of 12,800 images, a predicted 85 s left\n"
         "Latest mAP@0.5 0.500, at 4,288 images\nBest mAP@0.5 0.600, at 2,176 images\n"

@@ -68,6 +68,7 @@ def test_reruns_replace_the_timing_that_they_contradict(eventful, summary_of):
     for each in result["verdict"]["finalists"]:
         assert times["t000"] / times[each["finalist"]] == pytest.approx(each["speedup"])
     assert read_winner(eventful.folder).predicted_time_s == pytest.approx(times[result["best"]])
+    assert result["spent"]["trainings"] == pytest.approx(3600 * result["spent"]["gpu_hours"] / times["t000"])
     slow = trials["t000"]["images_per_s"]
     for text in (flat(summary_of(eventful.folder)), text_of(eventful.folder)):
         assert f"against {duration(times['t000'])}" in text
