@@ -14,6 +14,7 @@ from search._report.param_caveats import param_caveats, param_profile_caveats
 from search._report.summary import SweepSummary
 
 _TOLERATED_OVERRUN = 1.1
+_MOST_LAYOUTS_NAMED = 2
 
 
 class _Minor(str):
@@ -204,11 +205,12 @@ def _reruns(summary: SweepSummary) -> Iterator[str]:
 def profile_caveats(plan: Plan) -> list[str]:
     """Says which layouts the profiles ruled out, and what casts doubt on their timings."""
     perf_model, device, notes = plan.perf_model, plan.hardware.device, list[str]()
-    if shared := [layout_of(each.layout, device) for each in perf_model.profiles if each.busy_neighbour]:
-        text = (
-            "Another process was busy both times that these were profiled, so a fast layout may have been passed over"
-        )
-        notes.append(_Unsearched(f"{text}: {some_of([f'({name})' for name in shared])}."))
+    if shared := [f"({layout_of(each.layout, device)})" for each in perf_model.profiles if each.busy_neighbour]:
+        doubt = "so a fast layout may have been passed over"
+        text = f"{len(shared):,} layouts were profiled, {doubt}. Sweep on an idle machine"
+        if len(shared) <= _MOST_LAYOUTS_NAMED:
+            text = f"these were profiled, {doubt}: {some_of(shared)}"
+        notes.append(_Unsearched(f"Another process was busy while {text}."))
     if crashed := [f"({layout_of(each.layout, device)})" for each in perf_model.profiles if each.status == "failed"]:
         notes.append(_Unsearched(f"These profiles crashed; result.json says why: {some_of(crashed)}."))
     if too_large := [layout.micro_batch for layout in plan.space.layouts if not perf_model.fits(layout)]:

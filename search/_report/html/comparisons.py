@@ -273,7 +273,7 @@ def classes(view: View) -> Chart:
             hovertext=[wrapped(names[index]) for index in order],
             hoverinfo="text",
         )
-    caption = f"The weakest class of {lead.id} is “{names[order[0]]}”, at {scores[0][0]:.3f}."
+    caption = f"The weakest class of {lead.id} is “{names[order[0]]}”, at {scores[0][0]:.3f} in the search."
     if len(order) < len(scores):
         caption += f" These are the weakest {len(order)} of {len(scores):,}."
     if absent := len(names) - len(scores):

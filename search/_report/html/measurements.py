@@ -34,12 +34,21 @@ def tables(view: View) -> list[Table]:
 
 def _reruns(view: View) -> Table:
     groups = {
-        view.label(original): rows
+        view.label(original): [*_search_run(view, original), *rows]
         for original in view.trials
         if (rows := [_rerun(view, trial) for trial in view.reruns if trial.rerun_of == original.id])
     }
-    caption = "The verdict rests on these. Each ran by itself, and its prediction is from its own timings."
+    caption = "The verdict rests on these. Each rerun ran by itself, and its prediction is from its own timings."
     return Table("reruns", "Reruns on fresh seeds", caption, groups)
+
+
+def _search_run(view: View, trial: Trial) -> list[Row]:
+    """Returns a row for the trial's own run, if the verdict counts its scores. Its timings never count."""
+    if not (trial.role == "baseline" and len(runs := view.scores.runs_of(trial)) > 1 and runs[0] is trial):
+        return []
+    row = _rerun(view, trial)
+    timings = [title for title in row if title == "Images/s" or title.startswith("Predicted")]
+    return [row | dict.fromkeys(timings) | {"Trial": f"{trial.id} (search)"}]
 
 
 def _rerun(view: View, trial: Trial) -> Row:

@@ -9,6 +9,7 @@ import pytest
 from search._core.formatting import duration
 from search._driver.retrain.winner import read_winner
 from search._policy.perf_model import PerfModel, Profile
+from search._report.caveats import profile_caveats
 from search._report.diagnosis import Finding, diagnose
 from search._report.html import write_report
 from search._report.terminal import show_result
@@ -17,7 +18,7 @@ from search._report.view import read_view
 from search._store.database import SweepDatabase
 from tests.search.builders import plan_of, state_of, trial
 from tests.search.commands import result_of
-from tests.search.emulated import RERUNS, SPACE, judged_sweep, store_sweep, with_reruns
+from tests.search.emulated import PROFILES, RERUNS, SPACE, judged_sweep, store_sweep, with_reruns
 from tests.search.report.test_html import BASELINE, text_of, view_of
 
 TRAIN = "yolosweep train out"
@@ -96,6 +97,12 @@ def test_only_the_caveats_that_bear_on_the_decision_are_shown(eventful, summary_
     assert memory not in shown
     assert (timing in shown) == (eventful.result["best"] == "t000")
     assert all(caveat in text_of(eventful.folder) for caveat in caveats)
+
+
+def test_many_disturbed_profiles_are_counted_and_not_listed(tmp_path):
+    profiles = [replace(each, busy_neighbour=True) for each in PROFILES[:3]]
+    first = profile_caveats(replace(plan_of(tmp_path, SPACE), perf_model=PerfModel(profiles)))[0]
+    assert "while 3 layouts were profiled" in first and first.endswith("Sweep on an idle machine.")
 
 
 @pytest.mark.parametrize(

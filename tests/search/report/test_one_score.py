@@ -50,6 +50,7 @@ def test_each_score_has_one_figure(tmp_path, capsys, budget, challenger, baselin
     assert re.search(r"t000 baseline \d+ \d+ \d+ \S+ (\S+)", screen)[1] == f"{baseline:.3f}"
     assert all(f"mAP {baseline - 0.01 - 0.7:.3f} below the limit" in text for text in (screen, page))
     assert f"mAP@0.5 {baseline:.3f} 0.700" in page and f"the needed {baseline - 0.01:.3f}" in page
+    assert ("t000 (search) 0 0.800 – –" in page) == (not budget)
 
     won, trained = read_winner(folder), trial("t002", 0.95, role="train")
     claim = judge(won, trained, None)
