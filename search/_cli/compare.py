@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from search._cli.stored_sweep import read_result, read_stored_sweep
+from search._cli.stored_sweep import read_stored_sweep
 from search._core.formatting import counted, duration, in_trainings, rounded
 from search._core.goal import Goal
 from search._core.metric import Metric
 from search._core.published import published
 from search._core.state import SweepState
 from search._core.trial import Trial
+from search._report.stored_result import RESULT
 from search._report.terminal import format_table, say
 from search._report.view import PREDICTIONS, View, read_view
 from search._store.database import SweepDatabase
 from search._store.folder import standing
+from trainers._io.files import is_file
 
 _SETTINGS = ("gpus", "global_batch", "subdivisions", "learning_rate", "optimizer", "length_factor")
 _NONE = "-"
@@ -49,11 +51,12 @@ def main(folders: Sequence[Path], as_json: bool) -> None:
 
 def _read(folder: Path) -> _Sweep:
     state, _ = read_stored_sweep(folder)
-    goal, result = Goal.of(state), read_result(folder)
+    goal = Goal.of(state)
     with closing(SweepDatabase(folder)) as database:
         status, trials = standing(folder, database)
         best = next((each for each in trials if status == "finished" and each.id == state.get("best")), None)
-        winner = best and _winner(best, state, goal.score, read_view(folder, database) if result else None)
+        view = read_view(folder, database) if is_file(folder / RESULT) else None
+        winner = best and _winner(best, state, goal.score, view)
     document = {
         "folder": str(folder),
         "name": state["sweep"]["name"],
@@ -62,7 +65,7 @@ def _read(folder: Path) -> _Sweep:
         "goal": goal.published(),
         "hardware": state["hardware"],
         "trial_count": sum(not each.rerun_of and each.status != "profiled" for each in trials),
-        "spent": result.get("spent"),
+        "spent": view and view.spent,
         "verdict": state.get("verdict") if status == "finished" else None,
         "best": winner,
     }
@@ -72,11 +75,12 @@ def _read(folder: Path) -> _Sweep:
 def _winner(best: Trial, state: SweepState, metric: Metric, view: View | None) -> dict[str, Any]:
     """Returns the winner's fields, with the score and predictions that the report shows. Those need result.json."""
     if not view:
-        return published(best, state) | {"score": metric.reported(best), "reruns": 0}
+        return published(best, state) | {"score": metric.reported(best), "reruns": 0, "runs": 1}
     predictions = {key: view.predicted(best, goal) for goal, key in PREDICTIONS.items()}
     predictions |= {PREDICTIONS["gpu_hours"]: None} if best.device == "cpu" else {}
-    reruns = sum(each.rerun_of == best.id for each in view.timings.sound_reruns)
-    return published(best, state) | predictions | {"score": view.mean_score(best), "reruns": reruns}
+    runs = view.scores.runs_of(best)
+    counts = {"reruns": sum(bool(each.rerun_of) for each in runs), "runs": len(runs)}
+    return published(best, state) | predictions | {"score": view.mean_score(best)} | counts
 
 
 def _column(sweep: _Sweep) -> tuple[Mapping[str, str | None], ...]:
@@ -101,7 +105,8 @@ def _column(sweep: _Sweep) -> tuple[Mapping[str, str | None], ...]:
     winner = {"winner": best["id"] + " (baseline)" * (best["role"] == "baseline")}
     settings = {f"  {key}": _shown(best[key], _setting) for key in _SETTINGS}
     params = {f"  params.{name}": _setting(value) for name, value in best["params"].items()}
-    source = f"mean of {counted(best['reruns'], 'rerun')}" if best["reruns"] else "one run"
+    runs = counted(best["runs"], "rerun" if best["runs"] == best["reruns"] else "run")
+    source = f"mean of {runs}" if best["reruns"] else "one run"
     is_trained = best["status"] != "profiled"
     score = _shown(best["score"], lambda x: f"{metric.number(x)} ({source if is_trained else 'target'})")
     figures = {

@@ -1,15 +1,17 @@
 """`yolosweep ui` serves the MLflow UI for a sweep's store, or prints the address of its tracking server."""
 
 import ipaddress
-import json
 import os
 import secrets
 import socket
 import sqlite3
-from contextlib import closing, suppress
+import sys
+import tempfile
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
+from search._core.signals import raise_on_signals
 from search._core.state import MlflowIds
 from search._driver.relocation import find_store, try_to_follow_folder
 from search._mlflow import links, view
@@ -17,9 +19,10 @@ from search._mlflow.database import is_unmade, relocate_artifacts
 from search._mlflow.location import Store
 from search._mlflow.login import USER
 from search._mlflow.ui import serve
+from search._report.stored_result import stored_result
 from search._store.database import SweepDatabase
 from trainers._io.errors import InputError, bad_input
-from trainers._io.files import read_text
+from trainers._io.files import cache_folder
 
 _PASSWORD, _SHORTEST_PASSWORD = "YOLOSWEEP_UI_PASSWORD", 12
 
@@ -42,10 +45,12 @@ def main(folder: Path | None, port: int, host: str | None) -> None:
     if store.database:
         with suppress(sqlite3.Error):  # A read-only store can still show its runs.
             relocate_artifacts(store.database)
-    password, login = (None, "") if host is None else _login()
     address = links.LOOPBACK if host is None else host
-    with _listen(address, port) as listener, suppress(KeyboardInterrupt):
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        password, login = (None, "") if host is None else _login(stack)
+        listener = stack.enter_context(_listen(address, port))
         text = f"Open http://{public_name(address)}:{listener.getsockname()[1]}/{page}\n{login}Ctrl-C stops the server."
+        raise_on_signals()  # So that a scheduler's SIGTERM removes the password's file too.
         serve(store, listener, password, layouts, lambda: print(text, flush=True))
 
 
@@ -58,12 +63,9 @@ def public_name(host: str) -> str:
 
 
 def _store_of(folder: Path) -> tuple[Store, MlflowIds]:
-    result = folder / "result.json"
-    try:
-        ids = json.loads(read_text(result))["mlflow"]
+    with stored_result(folder) as result:
+        ids = result["mlflow"]
         uri, _ = ids["tracking_uri"], ids["experiment_id"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise bad_input(result, None, "is not the result of a sweep", "Give a sweep's folder") from error
     # If the folder has moved and is read-only, result.json still has the store's old path.
     if (database := Store(uri).database) and not database.exists():
         uri = find_store(folder, ids).uri
@@ -88,17 +90,33 @@ def _view_of(folder: Path, ids: MlflowIds) -> tuple[str, dict[str, dict[str, Any
     return links.table_page(experiment, ids["run_id"]), layouts
 
 
-def _login() -> tuple[str, str]:
-    """Returns the team's password, and the lines that say how to log in."""
+def _login(stack: ExitStack) -> tuple[str, str]:
+    """Returns the team's password, and the lines that say how to log in. Only a terminal is shown the password."""
     chosen = os.environ.get(_PASSWORD)
     if chosen is not None and len(chosen) < _SHORTEST_PASSWORD:
         remedy = "Choose a longer one, or unset it to have one made"
         raise bad_input(_PASSWORD, None, f"has fewer than {_SHORTEST_PASSWORD} characters", remedy)
     password = chosen or secrets.token_urlsafe(16)
+    shown = f"in {_PASSWORD}" if chosen else password if sys.stdout.isatty() else f"in {_saved(password, stack)}"
     return password, (
-        f"Log in as {USER} with the password {f'in {_PASSWORD}' if chosen else password}\n"
+        f"Log in as {USER} with the password {shown}\n"
         "The team can read every run in this store, and change none. The connection is not encrypted.\n"
     )
+
+
+def _saved(password: str, stack: ExitStack) -> str:
+    """Returns the path of a new file with the password, which only its owner can read. It ends with `stack`."""
+    folder = cache_folder("ui")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor, path = tempfile.mkstemp(prefix="password-", dir=folder)
+        stack.callback(Path(path).unlink, missing_ok=True)
+        with os.fdopen(descriptor, "w", encoding="ascii") as file:
+            print(password, file=file)
+    except OSError as error:
+        cause = f"the password cannot be saved here: {error.strerror}"
+        raise bad_input(folder, None, cause, f"Choose one in {_PASSWORD}") from error
+    return path
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,10 +1,8 @@
 """Reads what the report and the closing summary show from a sweep's folder."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from search._core.config import Goal
@@ -15,13 +13,13 @@ from search._core.trial import Trial
 from search._policy.perf_model import Profile
 from search._policy.ranking import Projection, Ranking, Workload, choose, prediction_for
 from search._report.handover import Handover
+from search._report.scores import Scores
+from search._report.stored_result import stored_result
 from search._report.timings import Timings
 from search._store.database import SweepDatabase
 from search._store.folder import standing
 from trainers._api.messages import Device
 from trainers._api.settings import NORMALISED_EXPONENT, Optimizer
-from trainers._io.errors import bad_input
-from trainers._io.files import read_text
 
 PREDICTIONS = {
     "time": "predicted_time_s",
@@ -55,6 +53,8 @@ class View:
     command_caveats: list[str]
     trial_images: int
     recipe_images: int
+    spent: dict[str, Any]
+    """What the sweep cost, as in result.json."""
 
     @property
     def state(self) -> SweepState:
@@ -83,14 +83,13 @@ class View:
         """The trial that the verdict is about: the deciding finalist, even if it lost, or else the best."""
         return self.trial(self.verdict["finalist"]) if self.verdict else self.best
 
+    @cached_property
+    def scores(self) -> Scores:
+        return Scores.stored(self.timings, self.state)
+
     def mean_score(self, trial: Trial) -> float | None:
-        """Returns the goal's metric as the verdict counts it: the mean of the trial's reruns, or else its one run's."""
-        score, verdict = self.goal.score, self.verdict
-        if verdict and trial.id == verdict["baseline"] and verdict["metric_delta"] is not None:
-            return (self.mean_score(self.trial(verdict["finalist"])) or 0) - float(verdict["metric_delta"])
-        if reruns := [each for each in self.timings.sound_reruns if each.rerun_of == trial.id]:
-            return score.sign * fmean(map(score, reruns))
-        return score.reported(trial) if trial.status in ("finished", "profiled") else None
+        """Returns the goal's metric as the verdict counts it."""
+        return self.scores.mean(trial, self.goal.score)
 
     def comparison(self, trial: Trial) -> dict[str, Any] | None:
         """Returns the figures of the trial's reruns against the reference's, or None if it was no finalist."""
@@ -159,7 +158,7 @@ class View:
 
     @cached_property
     def ranking(self) -> Ranking:
-        return choose(self.all_trials, self.projections, self.goal)
+        return self.scores.quoted(choose(self.all_trials, self.projections, self.goal))
 
     def qualifies(self, trial: Trial) -> bool:
         return trial is self.ranking.reference or self.ranking.qualifies(trial)
@@ -205,11 +204,10 @@ class View:
 
 
 def read_view(folder: Path, database: SweepDatabase) -> View:
-    path, program = folder / "result.json", database.capabilities.program_key
+    program = database.capabilities.program_key
     status, trials = standing(folder, database)
     state, timings = database.state, Timings.stored(trials, database.state)
-    try:
-        result = json.loads(read_text(path))
+    with stored_result(folder) as result:
         goal, minor = Goal.stored(result["goal"], state["classes"]), state.get("minor_caveats", [])
         stored = dict(_projection(t) for t in result["trials"] if t[PREDICTIONS["time"]] and not t["rerun_of"])
         address = str(result["mlflow"].get("compare_url"))
@@ -220,7 +218,7 @@ def read_view(folder: Path, database: SweepDatabase) -> View:
             trials=[trial for trial in trials if not trial.rerun_of],
             reruns=[trial for trial in trials if trial.rerun_of],
             goal=goal,
-            projections=timings.projections(stored, Workload(**state["workload"]), goal),
+            projections=timings.in_place_of(stored, Workload(**state["workload"]), goal),
             timings=timings,
             caveats=[caveat for caveat in result["caveats"] if caveat not in minor],
             minor_caveats=[caveat for caveat in result["caveats"] if caveat in minor],
@@ -230,11 +228,8 @@ def read_view(folder: Path, database: SweepDatabase) -> View:
             command_caveats=list(result.get(f"{program}_caveats", [])),
             trial_images=int(result["trial_images"]),
             recipe_images=int(result["recipe_images"]),
+            spent=dict(result["spent"]),
         )
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        line = error.lineno if isinstance(error, json.JSONDecodeError) else None
-        remedy = "Restore it from MLflow or a backup, or run the sweep again to rewrite it"
-        raise bad_input(path, line, "is not the result of a sweep", remedy) from error
 
 
 def _with_metric(figures: dict[str, Any]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def test_each_winner_is_shown_with_its_settings_and_the_score_of_its_reruns(stor
     assert main(["compare", str(first), str(second), "--json"]) == 0
     one, other = json.loads(capsys.readouterr().out)["sweeps"]
     assert (one["verdict"], one["spent"]) == (result["verdict"], result["spent"])
-    assert one["best"] == result["trials"][2] | {"score": pytest.approx(0.798), "reruns": 3}
+    assert one["best"] == result["trials"][2] | {"score": pytest.approx(0.798), "reruns": 3, "runs": 3}
     assert (other["folder"], other["best"]["score"]) == (str(second), pytest.approx(0.812))
 
 
@@ -74,13 +74,18 @@ def test_what_cannot_be_compared_is_said(stored, capsys):
     assert all(word in line for word, line in zip(words, notes.splitlines(), strict=True))
 
 
-def test_a_folder_without_a_sweep_or_with_a_damaged_result_is_named(stored, tmp_path, capsys):
-    folder = stored("a")
-    assert main(["compare", str(folder), str(tmp_path)]) == 2
+def test_a_folder_without_a_sweep_is_named(stored, tmp_path, capsys):
+    assert main(["compare", str(stored("a")), str(tmp_path)]) == 2
     assert f"{tmp_path}: holds no sweep" in capsys.readouterr().err
-    (folder / "result.json").write_text("{")
-    assert main(["compare", str(folder)]) == 2
-    assert "result.json: is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "place"), [("{\n", "result.json:2"), ("[]", "result.json"), ("{}", "result.json")])
+def test_every_command_has_the_same_words_for_a_damaged_result(stored, capsys, text, place):
+    ((folder := stored("a")) / "result.json").write_text(text)
+    for command in ("compare", "report", "ui"):
+        assert main([command, str(folder)]) == 2
+    first, *others = capsys.readouterr().err.splitlines()
+    assert f"{place}: is damaged" in first and others == [first] * 2
 
 
 def test_a_rerun_that_learned_nothing_is_left_out_as_in_the_report(stored, capsys):
