@@ -168,10 +168,7 @@ class TrialQueue:
         agenda = replace(agenda, baseline_seeds=max(0, agenda.baseline_seeds - done), slowdowns=(1, 1))
         best = plan.confirmation(trials)[0].best
         if plan.counts_trainings:  # The sure gain keeps room of its own while the best trial may yet fail.
-            confirmation = plan.confirmation(self._database.trials)[1]
-            sure = confirmation.sure_gain
-            is_needed = sure not in (None, best) and not confirmation.has_clear_finalist and self._is_cheap(sure, pace)
-            agenda = replace(agenda, finalists=1 + (is_needed and not plan.sweep.goal.target))
+            agenda = replace(agenda, finalists=1 + (not plan.sweep.goal.target and self._needs_fallback(best, pace)))
         finalist = best if best and best.role != "baseline" and self._is_cheap(best, pace) else None
 
         def has_room(candidate: Candidate) -> bool:
@@ -188,6 +185,11 @@ class TrialQueue:
             return self._fits(seconds + wall_s, candidate.layout.gpus * seconds + gpu_s)
 
         return has_room
+
+    def _needs_fallback(self, best: Trial | None, pace: Pace) -> bool:
+        confirmation = self._plan.confirmation(self._database.trials)[1]
+        sure = confirmation.sure_gain
+        return sure not in (None, best) and not confirmation.has_clear_finalist and self._is_cheap(sure, pace)
 
     def _rerun(self, pace: Pace) -> Trial | None:
         """Returns the next rerun of the confirmation, if the devices and the budget allow its whole round."""

@@ -79,7 +79,8 @@ class Confirmation:
             # trial qualify.
             return due
         to_beat, newer_than = math.inf, -1
-        for finalist in self._finalists():
+        # One that has held up goes first, even if the reference's reruns have since made another look more promising.
+        for finalist in sorted(self._finalists(), key=lambda each: each is self.sure_gain or not self._is_likely(each)):
             if TIE * self._cost(finalist) >= to_beat or finalist.number <= newer_than:
                 continue
             if due := self._due(finalist):

@@ -22,9 +22,9 @@ def gains(trials: Sequence[Trial], ranking: Ranking, failed: Collection[str], go
     """Returns the steps from the baseline to the winner, `ranking.best`, or None if there are none.
 
     The first step is what a search of layouts and rates alone found. The second adds the winner's optimizer, and the
-    third other lengths. So an optimizer gets the credit for a larger batch that only it could train. The finalists
-    whose ids are in `failed` did not hold up in their reruns, and are no step. A winner with params has no steps,
-    since its search changes all settings at once.
+    third other lengths. So an optimizer gets the credit for a larger batch that only it could train, and for the
+    length too if it was never trained at the recipe's. The finalists whose ids are in `failed` did not hold up in their
+    reruns, and are no step. A winner with params has no steps, since its search changes all settings at once.
     """
     winner, baseline = ranking.best, ranking.reference
     if winner is None or baseline is None or winner is baseline or winner.params or baseline.role != "baseline":
@@ -50,6 +50,8 @@ def gains(trials: Sequence[Trial], ranking: Ranking, failed: Collection[str], go
         return old - new if goal.optimize == "map" else old / new
 
     first, second = best_with("recipe"), best_with("recipe", winner.optimizer)
+    if not winner.is_portable and all(t.length_factor != 1 for t in trials if t.optimizer == winner.optimizer):
+        second = winner
     return [
         Gain("layout", first, gain(baseline, first)),
         Gain("optimizer", second, gain(first, second)),

@@ -16,9 +16,9 @@ from trainers._api.messages import Layout
 
 FAR_BELOW = 0.75
 """A trial that reaches less than this share of the needed score is far off."""
-# A trial must be expected to lower the winner's cost by about this share. It costs about as much as the winner
-# does, so it then pays for itself within ten trainings.
-_LEAST_IMPROVEMENT = 0.1
+# A trial must be expected to lower the winner's cost by about this share. Twice that would never shorten a recipe
+# whose trials pass only by `max_map_drop`, although it may have converged long before its end.
+_LEAST_IMPROVEMENT = 0.05
 _LEAST_STEP = 1.1
 
 

@@ -72,6 +72,15 @@ class SearchStrategy:
         return min((self.cost(trial.layout) * trial.length_factor for trial in trials), default=math.inf)
 
     @cached_property
+    def may_have_converged(self) -> bool:
+        """True if shorter trainings passed, but only with about the baseline's score.
+
+        The recipe may then be longer than it needs to be, with any optimizer.
+        """
+        shorter = [-self.ranking.shortfall(trial) for trial in self.passed if trial.length_factor < 1]
+        return bool(shorter) and max(shorter) < _CLEAR_GAP * self.ranking.unit
+
+    @cached_property
     def passed(self) -> list[Trial]:
         """The trials on the shortlist's layouts that meet the mAP condition, unless their reruns say otherwise."""
         ranking, listed = self.ranking, set(self.shortlist)
@@ -158,10 +167,12 @@ class _Track:
 
     @property
     def _follows_the_model(self) -> bool:
-        """True if the short first trial has passed, or may yet. `LengthSearch` then chooses all the other trials."""
+        """True if the short first trial has passed clearly, or may yet. `LengthSearch` then chooses all the others."""
         is_baseline_running = bool(self._baseline and self._baseline.status == "running")
         return bool(self._probe) and any(
-            trial in self._passed or trial.status == "running" or is_baseline_running
+            (trial in self._passed and not self._search.may_have_converged)
+            or trial.status == "running"
+            or is_baseline_running
             for trial in self._own[:1]
             if trial.length_factor == _PROBE_LENGTH
         )
@@ -179,7 +190,7 @@ class _Track:
         search = self._search
         if len(search.space.lengths) == 1 or any(t.status == "running" and t.role == "search" for t in self._own):
             return
-        if self._is_second_choice:
+        if self._is_second_choice and not search.may_have_converged:
             return
         lengths = LengthSearch(
             lengths=search.space.lengths,

@@ -32,8 +32,19 @@ def test_defaults_suit_the_machine(tmp_path):
     ("text", "baseline", "rate", "linear"),
     [
         ("search: {gpus: [1, 2, 4], global_batch: [16]}", (1, 16, 2), 0.004, (4, 64, 2)),
-        ("search: {gpus: 1, global_batch: [16, 48], subdivisions: [1]}", (1, 16, 2), 0.004, (1, 48, 2)),
-        ("search: {gpus: [1], global_batch: [16, 33], subdivisions: [1, 3]}", (1, 16, 2), 0.004, (1, 33, 3)),
+        ("search: {gpus: 1, global_batch: [16, 48], subdivisions: [1]}", (1, 16, 2), 0.004, None),
+        (
+            "search: {gpus: 1, global_batch: [16, 48], subdivisions: [1]}\nbudget: {time: 1h}",
+            (1, 16, 2),
+            0.004,
+            (1, 48, 2),
+        ),
+        (
+            "search: {gpus: [1], global_batch: [16, 33], subdivisions: [1, 3]}\nbudget: {trials: 4}",
+            (1, 16, 2),
+            0.004,
+            (1, 33, 3),
+        ),
         ("search: {gpus: [1], global_batch: [16]}", (1, 16, 2), 0.004, None),
         ("recipe: {gpus: 2}", (2, 32, 2), 0.008, (4, 64, 2)),
         ("recipe: {gpus: 2, fork: hank}", (2, 32, 2), 0.004, (4, 64, 2)),

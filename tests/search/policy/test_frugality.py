@@ -47,7 +47,7 @@ def speedup(summary):
     return BASELINE_S / summary.ranking.projections[summary.ranking.best.id].time
 
 
-@pytest.mark.parametrize(("text", "most"), [("", 11), ("goal: {target: 0.608}", 4.5)])
+@pytest.mark.parametrize(("text", "most"), [("", 6), ("goal: {target: 0.608}", 2.3)])
 def test_a_default_sweep_ends_long_before_its_budget_with_a_confirmed_winner(tmp_path, text, most):
     summaries = sweeps(tmp_path, text)
     assert fmean(map(trainings, summaries)) <= most, "the budget is 15 trainings"
@@ -56,11 +56,19 @@ def test_a_default_sweep_ends_long_before_its_budget_with_a_confirmed_winner(tmp
 
 
 def test_behind_muon_the_sure_gain_is_handed_to_darknet_without_reruns(tmp_path):
-    [summary] = sweeps(tmp_path, count=1, map50=lambda t: true_map50(t) and true_map50(t) + 0.02 * (t.id == "t002"))
+    [summary] = sweeps(tmp_path, count=1, map50=lambda t: true_map50(t) and true_map50(t) + 0.02 * (t.id == "t001"))
     searched = [each for each in summary.trials if each.role != "confirm" and each.is_portable]
-    assert [each.role for each in searched] == ["baseline", "linear", "search"]
-    assert (summary.portable, summary.portable_verdict, summary.has_reruns_due) == (searched[2], None, False)
+    assert [each.role for each in searched] == ["baseline", "search"]
+    assert (summary.portable, summary.portable_verdict, summary.has_reruns_due) == (searched[1], None, False)
     assert "It ran once, and was not confirmed" in explain(summary)
+
+
+def test_behind_muon_a_sure_gain_that_fell_short_starts_no_search_for_darknet(tmp_path):
+    for summary in sweeps(tmp_path, count=5, map50=lambda t: true_map50(t) - 0.03 * (t.id == "t001")):
+        assert (
+            sum(each.is_portable and each.role == "search" and each.length_factor == 1 for each in summary.trials) == 1
+        )
+        assert summary.ranking.best.optimizer == "muon"
 
 
 def test_on_eight_gpus_the_sure_gains_reruns_do_not_crowd_out_the_large_batches(tmp_path):

@@ -90,14 +90,14 @@ def test_a_point_has_the_spec_that_the_search_builds_and_the_large_batch_benchma
 
 def test_only_points_in_doubt_get_other_seeds_and_those_alone_are_their_truth(folder, world):
     seeds = [row["seed"] for row in read_rows(folder / "curves.jsonl")]
-    assert set(seeds[: 2 * len(world.curves)]) == set(grid.SEARCH_SEEDS)
+    assert set(seeds[: len(world.curves) + 1]) == set(grid.SEARCH_SEEDS)
     for candidate in world.grid:
         rows = world.curves[Point.of(candidate)]
         formula = true_map50(SimpleNamespace(**vars(candidate.settings) | Point.of(candidate).row))
         if abs(formula - 0.608) < 0.008:
             assert world.true_map50(candidate) == pytest.approx(sum(rows[x]["map50"][-1][1] for x in (2, 3, 4, 5)) / 4)
-        elif abs(formula - 0.608) > 0.05:
-            assert set(rows) == set(grid.SEARCH_SEEDS)
+        elif abs(formula - 0.608) > 0.06:
+            assert set(rows) == {0}
 
 
 def test_a_cost_counts_the_length_and_muons_time_per_update(world):

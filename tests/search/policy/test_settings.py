@@ -63,13 +63,19 @@ def test_by_default_muon_wins_on_all_gpus_and_the_best_sgd_trial_is_confirmed_fo
 
 
 def test_the_gains_name_their_trials_and_multiply_to_the_whole(tmp_path):
-    summary = sweep(tmp_path)
+    summary = sweep(tmp_path, score=lambda each: map50(each) and map50(each) - 0.05 * (each.length_factor <= 0.5))
     layout, optimizer, length = summary.gains
     assert (layout.trial, length.trial) == (summary.portable, summary.ranking.best)
     assert point(optimizer.trial) == (8, 1024, "muon", 1)
     times = [summary.ranking.projections[each.id].time for each in (summary.trials[0], summary.ranking.best)]
     assert layout.value * optimizer.value * length.value == pytest.approx(times[0] / times[1])
     assert min(each.value for each in summary.gains) > 1
+
+
+def test_an_optimizer_that_only_trained_shorter_gets_the_credit_for_that(tmp_path):
+    summary = sweep(tmp_path, score=lambda each: map50(each) + 0.02 * (each.optimizer == "muon"), gpus=1)
+    _, optimizer, length = summary.gains
+    assert (optimizer.trial, optimizer.value > 1.5, length.value) == (summary.ranking.best, True, 1)
 
 
 def test_for_the_best_map_the_gains_are_differences_and_no_length_is_cut(tmp_path):
@@ -101,9 +107,11 @@ def test_equal_ends_fix_the_length_of_all_but_the_controls(tmp_path):
     ]
     assert point(summary.ranking.best) == (8, 256, "muon", 0.5)
     spec = summary.plan.spec(summary.ranking.best)
-    assert (spec.schedule.images, spec.schedule.milestones) == (76_800, (61_440, 69_120))
-    assert (spec.schedule.warmup, spec.schedule.power, spec.evaluate_at) == (30 * 256, 1, (19_200, 38_400, 57_600))
-    assert spec.learning_rate == 0.01
+    assert (spec.schedule.images, spec.schedule.warmup, spec.evaluate_at) == (76_800, 3072, (19_200, 38_400, 57_600))
+    rates = [spec.schedule.learning_rate(spec.learning_rate, images) for images in (1536, 19_200, 57_600, 76_800)]
+    assert rates == pytest.approx([0.008, 0.012, 0.004, 0]), "Muon warms up and decays linearly"
+    sgd = summary.plan.schedule_for(spec.layout, Settings(length_factor=0.5))
+    assert sgd.milestones == (61_440, 69_120)
 
 
 def test_where_muon_was_only_lucky_the_portable_trial_still_wins(tmp_path):
@@ -239,7 +247,7 @@ def test_an_optimizer_that_trails_the_recipes_waits_for_it(tmp_path):
         return 0.8 - 0.02 * math.log2(each.global_batch / 64) - 0.05 * (each.optimizer == "muon")
 
     summary = sweep(tmp_path, score=score)
-    assert [each.optimizer for each in summary.trials[2:12]].count("muon") == 1
+    assert [each.optimizer for each in summary.trials[2:12]].count("muon") == 2, "at half the length, and at the whole"
 
 
 def test_a_search_that_the_default_limit_ends_says_so(tmp_path):
