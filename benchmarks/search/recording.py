@@ -68,6 +68,8 @@ class Task:
         if not (path := folder / "task.json").is_file():
             raise SystemExit(f"{path} is missing. Name a folder that `python -m benchmarks.search.record` has written")
         fields = json.loads(path.read_text())
+        if not (cfg := folder / fields["cfg"]).is_file():
+            raise SystemExit(f"{cfg} is missing. Copy the cfg there that the curves were recorded with")
         return cls(**fields | {"points": tuple(map(Point.from_row, fields["points"]))})
 
     def write(self, folder: Path) -> None:
