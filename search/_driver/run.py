@@ -92,7 +92,7 @@ class Run:
             stack.enter_context(self.parts.display.shown())
             from search._ray.tuning import run_trials  # Entering `ray` has set variables that Tune reads on import.
 
-            run_trials(self.parts.plan, self.parts.controller, manifest)
+            run_trials(self.parts.plan, self.parts.controller, manifest, lambda: self.parts.results.ranking().reference)
 
     def _publish(self) -> tuple[list[Path], bool]:
         """Writes the result files and logs them to MLflow. Returns them, and whether MLflow received everything."""

@@ -27,10 +27,11 @@ class Job:
     """True if the trial fits on one node. It then waits for one, since spreading it would time the network too."""
     checkpoint: str | None
     """The path, on the driver's node, of the checkpoint to resume from."""
-    is_rerun: bool
-    """True if the verdict rests on the trial's timing. It then needs workers that have run no other layout.
+    reruns_reference: bool
+    """True for a rerun of the trial that finalists must beat. It needs workers that have run no other layout.
 
-    Another layout that ran before in the same process can slow a small micro-batch by 10%.
+    Another layout that ran before in the same process can slow a small micro-batch by 10%. In the reference's reruns
+    that would overstate the speed-up. In a finalist's it can only understate it, so those take any workers.
     """
 
 
@@ -61,7 +62,7 @@ class TrialTrainable(tune.Trainable):
         self._job: Job = new_config["job"]
         group = ray.util.get_current_placement_group()
         assert group
-        if self._job.is_rerun and self._workers.has_run_other_than(self._job.spec, self._job.trainer):
+        if self._job.reruns_reference and self._workers.has_run_other_than(self._job.spec, self._job.trainer):
             self._workers.stop()
         self._reports = self._workers.train(group, self._job.spec, self._job.trainer, self._job.checkpoint)
         return True

@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -51,9 +51,12 @@ class Controller(Protocol):
     def tick(self) -> None: ...
 
 
-def run_trials(plan: Plan, controller: Controller, manifest: Manifest | None) -> None:
+def run_trials(
+    plan: Plan, controller: Controller, manifest: Manifest | None, reference: Callable[[], Trial | None]
+) -> None:
     """Runs trials until the last has ended. After an exception, the workers are left for `ray.shutdown` to end.
 
+    `reference` returns the trial that finalists must beat, and is called only for reruns.
     On Ctrl-C the running trials save a checkpoint before `KeyboardInterrupt` is raised. A second Ctrl-C skips that.
     """
     os.environ |= {
@@ -67,7 +70,7 @@ def run_trials(plan: Plan, controller: Controller, manifest: Manifest | None) ->
     # Tune would set a variable for PyTorch Lightning. To do that, each actor's process would import Ray twice.
     class_cache.DEFAULT_ENV_VARS.clear()
     worker_config = WorkerConfig.of(plan, manifest, Worker)
-    bridge = _Bridge(plan, controller)
+    bridge = _Bridge(plan, controller, reference)
     # Tune's own folder is temporary, since nothing is ever restored from it.
     with tempfile.TemporaryDirectory(prefix="yolosweep-", ignore_cleanup_errors=True) as scratch:
         tuner = tune.Tuner(
@@ -109,8 +112,8 @@ def _aborting() -> Iterator[None]:
 class _Bridge:
     """Connects Tune's callbacks to the controller. Each attempt at one of our trials is a separate trial to Tune."""
 
-    def __init__(self, plan: Plan, controller: Controller) -> None:
-        self._plan, self._controller = plan, controller
+    def __init__(self, plan: Plan, controller: Controller, reference: Callable[[], Trial | None]) -> None:
+        self._plan, self._controller, self._reference = plan, controller, reference
         self._hardware, self._shipper = plan.hardware, Shipper(plan)
         self._checked_at = time.monotonic()
         self.attempts: dict[TuneTrial, float | None] = {}
@@ -137,9 +140,10 @@ class _Bridge:
         one_node = any(each.fits_one_node(trial.gpus, plan.cpus_per_gpu) for each in (plan.hardware, self._hardware))
         bundle = bundle_of(plan.hardware.device, plan.hardware.model, plan.cpus_per_gpu)
         checkpoint = self._controller.checkpoint_of(trial.id)
-        spec, is_rerun = self._controller.spec_of(trial), trial.role == "confirm"
+        spec, reference = self._controller.spec_of(trial), self._reference() if trial.role == "confirm" else None
+        reruns_reference = reference is not None and trial.rerun_of == reference.id
         trainer = self._shipper.packed(spec.settings.params)
-        return {"job": Job(trial.id, spec, trainer, trial.device, bundle, one_node, checkpoint, is_rerun)}
+        return {"job": Job(trial.id, spec, trainer, trial.device, bundle, one_node, checkpoint, reruns_reference)}
 
     def receive(self, attempt: TuneTrial, content: Any) -> bool:
         """Passes an attempt's report to the controller, and returns True if Tune should run another step of it."""

@@ -78,7 +78,7 @@ class Instant:
         with chdir(project):
             assert main(list(map(str, arguments))) == status
 
-    def _run_trials(self, plan, controller, staged):
+    def _run_trials(self, plan, controller, staged, reference):
         while trial := controller.start_next():
             controller.receive(trial.id, progress(16))
             self.during()

@@ -49,7 +49,7 @@ with contextlib.ExitStack() as stack:
     resumed = list(profiler.train(specs[0], saved))[-1].weights
     score = profiler.score(specs[0], resumed)
     from search._ray.tuning import run_trials
-    run_trials(plan, Controller(), None)
+    run_trials(plan, Controller(), None, lambda: None)
 pathlib.Path("out").write_bytes(pickle.dumps((tuned, resumed, score)))
 """
 
