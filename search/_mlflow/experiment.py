@@ -1,13 +1,16 @@
 """Opens an MLflow experiment, and creates it or its SQLite store if need be."""
 
 import glob
+import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from sqlalchemy import Engine, event
 
 from search._mlflow.database import EXPERIMENT_TAG, is_unmade, relocate_artifacts
 from search._mlflow.location import Store
@@ -56,14 +59,23 @@ def _create_database(database: Path) -> None:
             leftover.unlink()
         # MLflow remembers the addresses that it has opened, so each attempt needs a new one.
         partial = database.with_name(f".{database.name}.{uuid.uuid4().hex}.partial")
+        event.listen(Engine, "connect", _skip_syncs)
         try:
             MlflowClient(Store.at(partial).uri).search_experiments()
             _disconnect(Store.at(partial))
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
             for suffix in ("-journal", "-wal", "-shm"):  # SQLite would apply an old file's journal to the new file.
                 Path(f"{database}{suffix}").unlink(missing_ok=True)
             partial.replace(database)
         finally:
+            event.remove(Engine, "connect", _skip_syncs)
             partial.unlink(missing_ok=True)
+
+
+def _skip_syncs(connection: Any, _: object) -> None:
+    """Stops SQLite from waiting for the disk after each of the schema's hundreds of transactions."""
+    connection.execute("PRAGMA synchronous = OFF")
 
 
 def _disconnect(store: Store) -> None:
