@@ -22,7 +22,7 @@ from trainers._loader.augment_gpu import gpu_cache_bytes, release_gpu_cache
 from trainers._loader.loader import BatchLoader, MicroBatch, Request
 from trainers._monitor.cuda import first_line, free_bytes, gpu_uuid
 from trainers._monitor.nvml import GpuMonitor
-from trainers._ultralytics.project import AnyProject
+from trainers._ultralytics.project import AnyProject, UltralyticsProject
 
 # How long each step of start-up may go without a heartbeat. Each is many times what the step usually takes.
 _DECODING_S_PER_IMAGE, _COMPILING_S = 0.2, 1800
@@ -44,7 +44,8 @@ class TrainSession:
         self._on_gpu = group.device.type == "cuda"
         self._stack = ExitStack()
         self._fallbacks: list[str] = []
-        _freeze_gc(with_compiler=self._on_gpu or spec.execution == "compiled")
+        # Ultralytics' loss calls `torch.func.grad`, which imports the compiler even in eager execution.
+        _freeze_gc(with_compiler=spec.execution == "compiled" or isinstance(project, UltralyticsProject))
         torch.set_num_threads(1 if self._on_gpu else spec.cpus)
         monitor = GpuMonitor(gpu_uuid(group.device) if self._on_gpu else None, group.rank)
         self.meters = Meters(group, self._stack.enter_context(closing(monitor)))
@@ -183,7 +184,7 @@ def _freeze_gc(*, with_compiler: bool) -> None:
     """Hides PyTorch's own objects from the garbage collector.
 
     A full collection over them takes a third of a second, and would land in timed updates. So would the imports that
-    PyTorch puts off until their first use. Its compiler takes seconds to import, and eager CPU trials never use it.
+    PyTorch puts off until their first use. Its compiler takes seconds to import, and CUDA graphs do not need it.
     """
     importlib.import_module("torch.fx.experimental.symbolic_shapes")  # The first backward pass imports it.
     if with_compiler:

@@ -88,7 +88,7 @@ def test_several_ranks_match_one_rank_that_accumulates(project, device, size, pr
 
 
 def watch_each_rank():
-    """Makes a rank fail if it ends with other weights than the others, or has imported the compiler on a CPU.
+    """Makes a rank fail if it ends with other weights than the others, or has needlessly imported the compiler.
 
     In a trial with `UNLIKE_SEED`, the second rank acts as another model of device, which rounds differently.
     """
@@ -100,7 +100,7 @@ def watch_each_rank():
 
     def finished(trial, finish=loop._Trial._finished):
         assert len(set(trial._group.all_gather(trial._updater.model.network.weights(0).to_bytes()))) == 1
-        assert trial._group.device == CUDA or "torch._dynamo" not in sys.modules
+        assert trial._spec.execution == "compiled" or "torch._dynamo" not in sys.modules
         return finish(trial)
 
     session.Updater, loop._Trial._finished, validation.CALIBRATION_IMAGES = updater_of, finished, 16
