@@ -45,9 +45,9 @@ def test_the_winner_has_learned_and_the_verdict_rests_on_fresh_seeds(demo):
     assert all(earlier["ended_at"] <= later["started_at"] for earlier, later in pairwise(reruns))
     # On a busy machine the first finalist may fail, and then a second one follows.
     assert [each["rerun_of"] == verdict["baseline"] for each in reruns[:6]] == [True, False, False, True, True, False]
-    # Only a rerun that follows one of its own side finds its workers started.
+    # A rerun that follows one of its own side finds its workers started. The baseline's never take the finalist's.
     starts = [each["start_up_s"] for each in reruns]
-    assert max(starts[2], starts[4]) < min(starts[1], starts[3], starts[5])
+    assert max(starts[2], starts[4]) < starts[3]
     assert demo.trials["t000"]["noise_scale"] > 0
     assert 1 < len(demo.result["profiles"]) < 8
 

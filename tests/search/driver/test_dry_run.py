@@ -86,7 +86,7 @@ def test_plan_profiles_and_emulates_on_a_real_rank(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_long_recipe_is_shortened_and_each_side_is_rerun_in_processes_of_its_own(tmp_path, demo_data):
+def test_a_long_recipe_is_shortened_and_only_the_baselines_reruns_need_new_processes(tmp_path, demo_data):
     """The baseline alone would overrun the budget, so trials get the minimum length. More time then adds the reruns."""
     val = sorted(map(str, demo_data.parent.glob("val/*.jpg")))
     for name, images in (("val", val[:30]), ("test", val[30:50])):
@@ -96,7 +96,7 @@ def test_a_long_recipe_is_shortened_and_each_side_is_rerun_in_processes_of_its_o
     results, ranks = [], set()
     for limit in ("1s", "1h"):
         text = "search: {gpus: 1, global_batch: 32, subdivisions: 1}\n"
-        text += f"budget: {{time: {limit}, trials: 2, confirm_seeds: 1}}"
+        text += f"budget: {{time: {limit}, trials: 2, confirm_seeds: 2}}"
         path = write_sweep(tmp_path, f"{text}\ncpus_per_gpu: 1", quick_text(max_batches=500_500, steps="400000,450000"))
         path.write_text(path.read_text().replace("data: demo", "data: data.yaml"))
         with started(yolosweep("run", "sweep.yaml", "--out", "out"), tmp_path) as command:
@@ -111,5 +111,5 @@ def test_a_long_recipe_is_shortened_and_each_side_is_rerun_in_processes_of_its_o
     assert (short["trial_images"], short["recipe_images"], short["verdict"]) == (3200, 8_008_000, None)
     assert all(words in " ".join(short["caveats"]) for words in ("Some reruns did not run", "overran its budget.time"))
     assert (whole["trial_images"], whole["profiles"]) == (3200, short["profiles"])
-    assert [each["test_map50"] is None for each in whole["trials"]] == [True, True, False, False]
-    assert sum(limit == "1h" for limit, _ in ranks) == 2
+    assert [each["test_map50"] is None for each in whole["trials"]] == [True] * 2 + [False] * 4
+    assert sum(limit == "1h" for limit, _ in ranks) == 2  # In the order A B B A, only the last A needs another.
