@@ -12,6 +12,7 @@ from search._driver.controller import TrialController
 from search._mlflow.location import ui_command
 from search._mlflow.sync import MlflowSync
 from search._plan.plan import Plan
+from search._ray.spares import keeping_spares
 from search._report import terminal
 from search._report.result_files import Results
 from search._store.database import SweepDatabase
@@ -53,6 +54,8 @@ class Run:
     """Writes the report of a run that finished, and returns its files."""
     subfolders: tuple[str, ...] = ()
     """Folders to name after the result files in the closing lines."""
+    spares: int = 0
+    """How many processes a private Ray starts ahead of their use."""
 
     def go(self, manifest: Manifest, ray: AbstractContextManager[object]) -> None:
         """Trains what is left and publishes the results. Ray is usable inside `ray`, whose exit stops every worker."""
@@ -84,14 +87,15 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(reserve(self.parts.results.folder))
             self.parts.results.reopen()
-            for context in (self.mlflow_sync.following(), ray):
+            for context in (self.mlflow_sync.following(), keeping_spares(self.spares), ray):
                 stack.enter_context(context)
             raise_on_signals()
+            # Entering `ray` has set variables that Tune reads on import. The spare processes start up meanwhile.
+            from search._ray.tuning import run_trials
+
             if self.profile:
                 self.parts = self.profile(self.parts)
             stack.enter_context(self.parts.display.shown())
-            from search._ray.tuning import run_trials  # Entering `ray` has set variables that Tune reads on import.
-
             run_trials(self.parts.plan, self.parts.controller, manifest, lambda: self.parts.results.ranking().reference)
 
     def _publish(self) -> tuple[list[Path], bool]:

@@ -30,6 +30,9 @@ from search._store.requests import waiting_additions
 from trainers._datasets.staging import Manifest
 from trainers._io.errors import InputError
 
+# One each for the profiles' worker, the Tune actor, the trials' worker and the worker of the baseline's first reruns.
+_MOST_SPARES = 4
+
 
 def drive_sweep(
     plan: Plan,
@@ -57,12 +60,25 @@ def drive_sweep(
             summarize=partial(_summarize, database),
             profile=partial(_profile, database, backup, manifest) if _needs_profiles(plan, database) else None,
             report=_report,
+            spares=_spares(plan),
         ).go(manifest, ray)
 
 
 def _parts(plan: Plan, database: SweepDatabase, folder: Path, backup: Backup | None) -> Parts:
     results, display = Results(plan, database, folder), terminal.ProgressDisplay(plan, database)
     return Parts(plan, TrialController(plan, database, results, display.notify, backup), results, display)
+
+
+def _spares(plan: Plan) -> int:
+    """Returns how many processes should import PyTorch while Ray starts.
+
+    They take at most half of the cores, so that all are ready before the first timing. With several GPUs there are
+    none, since a worker must choose its GPUs before anything can have started CUDA.
+    """
+    hardware = plan.hardware
+    if plan.trainer.capabilities.outside or len(hardware.gpu_uuids) > 1:
+        return 0
+    return min(_MOST_SPARES, sum(node.cpus for node in hardware.nodes) // 2)
 
 
 def _greeting(plan: Plan, database: SweepDatabase, folder: Path) -> str | None:

@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
+from search._ray.spares import spare_variables, with_spares
+
 _AGENT_FLAG = "--dashboard_agent_command"
 # The shell drops the flags that the raylet adds. Without `exec`, the raylet would kill it and then wait for `cat`.
 _STAND_IN = '/bin/sh -c "exec cat"'
@@ -30,6 +32,7 @@ def only_needed_daemons() -> Iterator[None]:
         # Ray would start an idle process for each core, and end it unused when a trial reserves that core.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        **spare_variables(),
     }
     with (
         mock.patch("ray._private.node.Node.start_api_server"),
@@ -45,7 +48,7 @@ def _start_daemon(popen: Callable[..., object], command: list[str], **options: A
 
     Ray kills a driver at once if its object store ends first. The kernel still ends the daemons when the driver dies.
     """
-    return popen(_without_dashboard_agent(command), start_new_session=True, **options)
+    return popen([*map(with_spares, _without_dashboard_agent(command))], start_new_session=True, **options)
 
 
 def _without_dashboard_agent(command: list[str]) -> list[str]:
