@@ -197,9 +197,12 @@ class TrialQueue:
         if not due:
             return None
 
+        def is_cold(trial: Trial) -> bool:
+            return trial.role == "baseline" or trial.gpus != self._plan.baseline.layout.gpus
+
         def fit(reruns: list[tuple[Trial, int]]) -> bool:
             trials = {(trial.id, seed): trial for trial, seed in reruns}.values()
-            times = [(t.gpus, pace.trial_s(t.layout, self._images(t.settings), rerun=True)) for t in trials]
+            times = [(t.gpus, pace.trial_s(t.layout, self._images(t.settings), cold=is_cold(t))) for t in trials]
             return self._fits(sum(seconds for _, seconds in times), sum(gpus * seconds for gpus, seconds in times))
 
         # A finalist that may yet fail must not use up what the sure gain needs.
@@ -221,7 +224,7 @@ class TrialQueue:
         plan, trials = self._plan, self._database.trials
         if not (trial and trial.gpus > plan.baseline.layout.gpus and keeps_the_updates(trial, trials[0])):
             return True
-        gpu_s = plan.seeds.looks[0] * trial.gpus * pace.trial_s(trial.layout, plan.schedule.images, rerun=True)
+        gpu_s = plan.seeds.looks[0] * trial.gpus * pace.trial_s(trial.layout, plan.schedule.images, cold=True)
         return not (allowance := plan.allowance(trials)) or 2 * gpu_s <= allowance.gpu_s
 
     def _images(self, settings: Settings) -> int:

@@ -100,7 +100,7 @@ def _length_against_target(plan: Plan, spent_s: float) -> float:
         spent_s += sure_s
 
     def fits(length: float) -> bool:
-        seconds = _RUNS_AGAINST_TARGET * pace.trial_s(layout, round(length * plan.workload.images), rerun=True)
+        seconds = _RUNS_AGAINST_TARGET * pace.trial_s(layout, round(length * plan.workload.images))
         return (limit is None or spent_s + seconds <= limit) and (left is None or layout.gpus * seconds <= left)
 
     return next(filter(fits, plan.space.lengths), plan.space.lengths[-1])

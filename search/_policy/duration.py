@@ -28,7 +28,7 @@ class Pace:
     warm_start_s: float
     """The start-up time of a trial that reuses the previous trial's processes."""
     cold_start_s: float
-    """The start-up time of a trial in new processes, which the budget reserves for every rerun."""
+    """The start-up time of a trial in new processes, which a rerun of the baseline or on other GPUs needs."""
     evaluations: int = EVALUATIONS
     evaluation_period: int | None = None
     """The images between evaluations, if the trainer fixes that. It then takes the place of `evaluations`."""
@@ -83,9 +83,9 @@ class Pace:
             evaluations=max((len(t.evaluations) for t in trials if t.status == "finished"), default=EVALUATIONS),
         )
 
-    def trial_s(self, layout: Layout, images: int, *, rerun: bool = False) -> float:
+    def trial_s(self, layout: Layout, images: int, *, cold: bool = False) -> float:
         """Returns the seconds that a new trial of `images` images would take on `layout`."""
-        start_s = self.cold_start_s if rerun else self.warm_start_s
+        start_s = self.cold_start_s if cold else self.warm_start_s
         return self.margin * self._seconds(start_s, images, self.images_per_s(layout), self._evaluations_in(images))
 
     def repeat_s(self, trial: Trial, images: int) -> float:
@@ -139,8 +139,9 @@ class Agenda:
         return controls + self.search_trials * _mean_trial_s(pace, self.rivals, images * self.slowdowns[0], per_gpu)
 
     def reruns_s(self, pace: Pace, images: int, *, per_gpu: bool = False) -> float:
-        theirs = _mean_trial_s(pace, [self.baseline], images, per_gpu, rerun=True)
-        ours = _mean_trial_s(pace, self.rivals, images * self.slowdowns[1], per_gpu, rerun=True)
+        theirs = _mean_trial_s(pace, [self.baseline], images, per_gpu, cold=True)
+        cold = any(layout.gpus != self.baseline.gpus for layout in self.rivals)
+        ours = _mean_trial_s(pace, self.rivals, images * self.slowdowns[1], per_gpu, cold)
         return self.baseline_seeds * theirs + self.seeds * self.finalists * ours if self.rivals else 0
 
     def total_s(self, pace: Pace, images: int, *, per_gpu: bool = False) -> float:
@@ -184,5 +185,5 @@ def _slow_start_s(trial: Trial) -> float:
     return max(0.0, (trial.train_s or 0) - trial.images_seen / trial.images_per_s) if trial.images_per_s else 0.0
 
 
-def _mean_trial_s(pace: Pace, layouts: Sequence[Layout], images: float, per_gpu: bool, rerun: bool = False) -> float:
-    return fmean([pace.trial_s(x, round(images), rerun=rerun) * (x.gpus if per_gpu else 1) for x in layouts] or [0])
+def _mean_trial_s(pace: Pace, layouts: Sequence[Layout], images: float, per_gpu: bool, cold: bool = False) -> float:
+    return fmean([pace.trial_s(x, round(images), cold=cold) * (x.gpus if per_gpu else 1) for x in layouts] or [0])
