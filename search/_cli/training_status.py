@@ -23,7 +23,8 @@ def training_status(folder: Path) -> tuple[dict[str, Any], str]:
     trial, images, claim, left = next(iter(trials), None), None, None, None
     if is_file(folder / RESULT):  # The driver writes it a moment after sweep.db.
         with stored_result(folder) as result:
-            images, claim = int(result["images"]), result.get("claim")
+            # A training that 0.1.0 stored always has the recipe's length, and names only that.
+            images, claim = int(result.get("images") or result["recipe_images"]), result.get("claim")
             left = trial and time_left(trial, images, result.get("evaluate_at", ()), result.get("predicted_eval_s"))
     reason = state.get("reason") if status == state["status"] else "Its driver ended without a word."
     if trial and status != "running" and trial.status in ("diverged", "failed", "oom"):

@@ -50,6 +50,7 @@ def recipe_proposals(plan: Plan, trials: Sequence[Trial], *, thorough: bool) -> 
         baseline=plan.baseline.layout,
         shortlist=plan.shortlist(searched),
         cost=plan.cost(searched),
+        is_in_time=plan.is_in_time,
         trials=searched,
         dismissed=[trial for trial in confirmation.dismissed() if not trial.params],
         ranking=ranking,

@@ -20,6 +20,8 @@ FAR_BELOW = 0.75
 # whose trials pass only by `max_map_drop`, although it may have converged long before its end.
 _LEAST_IMPROVEMENT = 0.05
 _LEAST_STEP = 1.1
+# Such a trial says nothing about its length, so that gets another try.
+_UNJUDGED, _MOST_TRIES = ("diverged", "failed"), 2
 
 
 def length_factors(searched: Length) -> tuple[float, ...]:
@@ -73,12 +75,13 @@ class LengthSearch:
         return near or scores
 
     def _is_open(self, layout: Layout, length: float) -> bool:
-        """False if it was tried, or if a trial failed that was at least as long and had at most this batch."""
+        """False if it was tried, or if a trial fell short that was at least as long and had at most this batch."""
+        same = [trial for trial in self.trials if (trial.layout, trial.length_factor) == (layout, length)]
+        if len(same) >= _MOST_TRIES or any(trial.status not in _UNJUDGED for trial in same):
+            return False
         for trial in self.trials:
-            if (trial.layout, trial.length_factor) == (layout, length):
-                return False
             is_easier = trial.length_factor >= length and (trial.layout == layout or is_harder(layout, trial.layout))
-            if is_easier and trial.role == "search" and not self._has_passed(trial):
+            if is_easier and trial.role == "search" and trial.status not in _UNJUDGED and not self._has_passed(trial):
                 return False
         return True
 

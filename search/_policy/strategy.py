@@ -7,7 +7,7 @@ search then tries other lengths.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,7 +31,7 @@ _EARLY_LAYOUTS = 2
 _HOPELESS, _NOISE_SCALES = 0.9, 4
 # Behind another optimizer, the recipe's tries only the layouts that would divide its own best cost by this.
 _SECOND_CHOICE_GAIN = 1.5
-# Muon and AdamW are first tried at this length, on the cheapest layout that then still makes this many updates.
+# Muon and AdamW are first tried near this length, on the cheapest layout that then still makes this many updates.
 _PROBE_LENGTH, _PROBE_UPDATES = 0.5, 300
 _CLEAR_GAP = 0.02
 _ENDED = ("finished", "pruned", "diverged")
@@ -43,6 +43,8 @@ class SearchStrategy:
     baseline: Layout
     shortlist: Sequence[Layout]
     cost: Cost
+    is_in_time: Callable[[Layout, float], bool]
+    """Tells whether a training of some `length_factor` on a layout keeps `goal.max_train_time`."""
     trials: Sequence[Trial]
     """The controls and the search trials, without any reruns."""
     dismissed: Collection[Trial]
@@ -134,7 +136,7 @@ class _Track:
     def needed(self) -> Iterator[Candidate]:
         """Yields the candidates that must be trained before this optimizer's best trial is known."""
         if self._probe and not self._own:
-            yield from filter(None, [self._propose(self._probe, _PROBE_LENGTH, closely=False)])
+            yield from filter(None, [self._propose(*self._probe, closely=False)])
             return
         is_done = True
         for layout in () if self._follows_the_model else self._in_question():
@@ -155,15 +157,16 @@ class _Track:
                 yield candidate
 
     @cached_property
-    def _probe(self) -> Layout | None:
-        """The layout of a short first trial, for an optimizer that often needs far fewer images than the recipe's."""
-        space = self._search.space
+    def _probe(self) -> tuple[Layout, float] | None:
+        """The layout and length of a short first trial, for an optimizer that often needs far fewer images."""
+        search, space = self._search, self._search.space
         if self._optimizer == "recipe" or self._thorough or self._goal.optimize == "map" or not space.start:
             return None
-        if _PROBE_LENGTH not in space.lengths or self._length <= _PROBE_LENGTH:
+        if (length := min(space.lengths, key=lambda each: abs(each - _PROBE_LENGTH))) >= self._length:
             return None
-        largest = _PROBE_LENGTH * space.start.images / _PROBE_UPDATES
-        return next((each for each in self._shortlist if each.global_batch <= largest), None)
+        largest = length * space.start.images / _PROBE_UPDATES
+        usable = (x for x in self._shortlist if x in space.layouts and search.is_in_time(x, length))
+        return next(((layout, length) for layout in usable if layout.global_batch <= largest), None)
 
     @property
     def _follows_the_model(self) -> bool:
@@ -174,7 +177,7 @@ class _Track:
             or trial.status == "running"
             or is_baseline_running
             for trial in self._own[:1]
-            if trial.length_factor == _PROBE_LENGTH
+            if trial.length_factor < self._length
         )
 
     def _could_win(self, layout: Layout) -> bool:

@@ -58,7 +58,7 @@ def test_the_budget_is_kept_and_buys_a_confirmed_winner(tmp_path, gpus, text, tr
 
 
 def test_noise_that_asks_for_more_seeds_does_not_break_the_budget(tmp_path):
-    summary = sweep(tmp_path, score=lambda each: 0.62 + 0.02 * (each.seed % 3))
+    summary = sweep(tmp_path, gpus=1, score=lambda each: 0.62 + 0.02 * (each.seed % 3))
     assert 0.9 < summary.spent_trainings <= 1
     assert any("for lack of budget.trainings" in note for note in caveats(summary, None))
 
@@ -89,7 +89,7 @@ def test_short_trials_judge_no_other_optimizer_or_length_and_the_result_says_how
 
 
 def test_the_sure_gain_comes_right_after_the_baseline(tmp_path):
-    trials = sorted(sweep(tmp_path, gpus=1).trials, key=lambda each: each.started_at)
+    trials = sorted(sweep(tmp_path, "budget: {time: 1h}", gpus=1).trials, key=lambda each: each.started_at)
     assert [each.role for each in trials[:3]] == ["baseline", "search", "linear"]
     assert (trials[1].layout, trials[1].learning_rate) == (Layout(1, 64, 1), trials[0].learning_rate)
 
@@ -107,6 +107,7 @@ def test_lucky_large_batches_do_not_cost_the_sure_gain_its_win(tmp_path, gpus, l
 def test_a_gain_too_small_to_rerun_does_not_win_on_its_one_run(tmp_path):
     summary = sweep(
         tmp_path,
+        "budget: {trials: 2}",
         cfg=SHORT,
         gpus=1,
         speed=lambda layout: 500 * (1.02 if layout.global_batch > 64 else 1),
@@ -151,7 +152,7 @@ def test_a_budget_that_can_judge_nothing_is_not_spent_and_names_one_that_can(tmp
 def test_against_a_number_the_baseline_is_never_trained_and_the_number_is_the_limit(tmp_path):
     summary = sweep(tmp_path, f"goal: {{target: 0.635}}\nbudget: {{{AMPLE}}}")
     assert [each.status for each in summary.trials if "t000" in (each.id, each.rerun_of)] == ["profiled"]
-    assert (summary.ranking.best.optimizer, summary.ranking.best.length_factor) == ("muon", 0.71)
+    assert (summary.ranking.best.optimizer, summary.ranking.best.global_batch) == ("muon", 512), "1,024 reaches 0.63"
     result, page = report_of(tmp_path, summary)
     assert result["verdict"]["metric_delta"] == pytest.approx(map50(summary.ranking.best) + 0.001 - 0.635)
     assert "The reference is a stated number" in result["reason"]

@@ -218,6 +218,15 @@ def test_status_shows_a_training_while_it_runs_after_a_kill_and_at_its_end(capsy
     assert document["last"] == result_of(TRAINING)["last"] and result_of(TRAINING)["claim"]["text"] in text
 
 
+def test_status_reads_a_training_that_names_only_the_recipes_length(capsys):
+    with training() as run:
+        score(run, (12800, 0.8))
+        run.results.conclude()
+    stored = {key: value for key, value in result_of(TRAINING).items() if key not in ("images", "evaluate_at")}
+    (TRAINING / "result.json").write_text(json.dumps(stored))
+    assert status(capsys)[0]["training"]["images"] == 12800
+
+
 def test_status_does_not_offer_to_resume_a_diverged_training(capsys):
     with training() as run:
         run.controller.receive("t002", Diverged("the loss became NaN"))

@@ -83,6 +83,19 @@ def test_when_a_clear_finalist_fails_the_sure_gain_still_gets_its_reruns(tmp_pat
     assert fmean(each.ranking.best.role == "baseline" for each in summaries) <= 0.3
 
 
+def test_a_time_limit_that_only_large_batches_keep_does_not_shut_muon_out(tmp_path):
+    [summary] = sweeps(tmp_path, "goal: {max_train_time: 3s}", gpus=8, count=1)
+    assert summary.ranking.best.optimizer == "muon"
+
+
+def test_a_first_trial_that_diverges_does_not_rule_out_its_length(tmp_path):
+    def map50(trial):
+        return None if trial.optimizer == "muon" and trial.lr_factor > 0.9 else true_map50(trial)
+
+    summaries = sweeps(tmp_path, "budget: {trainings: 30}", count=5, map50=map50)
+    assert median(each.ranking.best.length_factor for each in summaries) <= 0.5
+
+
 def test_a_longer_training_does_not_stand_in_for_a_failed_baseline(tmp_path):
     text = "search: {length: {low: 0.5, high: 2}, optimizer: recipe}"
     summaries = sweeps(tmp_path, text, count=3, map50=lambda t: None if t.role == "baseline" else true_map50(t))

@@ -63,7 +63,7 @@ def test_by_default_muon_wins_on_all_gpus_and_the_best_sgd_trial_is_confirmed_fo
 
 
 def test_the_gains_name_their_trials_and_multiply_to_the_whole(tmp_path):
-    summary = sweep(tmp_path, score=lambda each: map50(each) and map50(each) - 0.05 * (each.length_factor <= 0.5))
+    summary = sweep(tmp_path, "budget: {trials: 20, confirm_seeds: 3}")
     layout, optimizer, length = summary.gains
     assert (layout.trial, length.trial) == (summary.portable, summary.ranking.best)
     assert point(optimizer.trial) == (8, 1024, "muon", 1)
