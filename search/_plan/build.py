@@ -113,8 +113,9 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: SweepState | None = N
         earlier.get("fitted_length") if earlier else None,
     )
     refuse_ignored(inputs.file, inputs.params, trainer, space)
-    # Compiling can pay off only on as many images as the budget allows.
-    trials = min(sweep.budget.trials, math.ceil(budget.trainings or 1)) if counts_trainings else sweep.budget.trials
+    # Compiling can pay off only on as many images as the budget allows, however many layouts share them.
+    trials = sweep.budget.trials
+    images = math.ceil(schedule.images * (min(1, (budget.trainings or 1) / trials) if counts_trainings else 1))
     return Plan(
         inputs=inputs,
         hardware=hardware,
@@ -124,7 +125,7 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: SweepState | None = N
         space=space,
         schedule=schedule,
         workload=Workload(whole.images, trainer.evaluations),
-        execution=execution_of(inputs, hardware, earlier, {*layouts, baseline.layout}, trials, schedule.images),
+        execution=execution_of(inputs, hardware, earlier, {*layouts, baseline.layout}, trials, images),
         warnings=tuple(warnings),
         perf_model=PerfModel(_profiles_of(earlier) if earlier else []),
         fitted_images=fitted_images,

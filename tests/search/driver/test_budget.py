@@ -58,8 +58,8 @@ def test_the_budget_is_kept_and_buys_a_confirmed_winner(tmp_path, gpus, text, tr
 
 
 def test_noise_that_asks_for_more_seeds_does_not_break_the_budget(tmp_path):
-    summary = sweep(tmp_path, gpus=1, score=lambda each: 0.62 + 0.02 * (each.seed % 3))
-    assert 0.9 < summary.spent_trainings <= 1
+    summary = sweep(tmp_path, "budget: {trainings: 9}", gpus=1, score=lambda each: 0.62 + 0.02 * (each.seed % 3))
+    assert 8 < summary.spent_trainings <= 9
     assert any("for lack of budget.trainings" in note for note in caveats(summary, None))
 
 

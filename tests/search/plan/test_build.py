@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from search._core.config import Sweep, read_sweep
 from search._core.hardware import Hardware, Node
 from tests.search.builders import plan_of, trial
-from tests.support import ROOT
+from tests.support import ROOT, demo_text
 from trainers._api.messages import Layout
 from trainers._io.errors import InputError
 
@@ -161,3 +161,14 @@ def test_a_rank_must_fit_on_one_node(nodes, most_ranks, share, capacity):
 def test_a_trial_spans_nodes_only_if_it_must():
     hardware = Hardware((Node(64, 0), Node(16, 4), Node(16, 4)))
     assert [hardware.fits_one_node(ranks, 4) for ranks in (4, 5)] == [True, False]
+
+
+@pytest.mark.parametrize(("compilations", "execution"), [(2, "graphed"), (10, "compiled")])
+def test_one_training_must_pay_for_compiling_every_micro_batch(tmp_path, compilations, execution):
+    def planned(updates, text):
+        return plan_of(tmp_path, text, cfg=demo_text(max_batches=updates, policy="constant"), gpus=1)
+
+    alone = "search: {global_batch: 16, subdivisions: 2}"
+    paying_for_one = next(2**power for power in range(10, 30) if planned(2**power, alone).execution == "compiled")
+    plan = planned(compilations * paying_for_one, "")
+    assert (len({layout.micro_batch for layout in plan.layouts}), plan.execution) == (5, execution)
