@@ -39,8 +39,8 @@ def test_a_forecast_labels_each_layout_and_adds_up_the_cost(plan):
     evaluations_s = 6 * (0.01 + scoring_s(plan))
     assert rows[16, 2]["predicted_cost"] == pytest.approx(12800 / usual_speed(plan.baseline.layout) + evaluations_s)
     times = [row["predicted_time_s"] for row in rows.values() if row["fate"] not in ("too_large", "cannot_win")]
-    assert (document["sweep"]["trials"], document["sweep"]["reruns"]) == (10, 5)
-    assert 15 * min(times) < document["sweep"]["predicted_cost"] < 15 * 1.1 * max(times)
+    assert (document["sweep"]["trials"], document["sweep"]["reruns"]) == (9, 5)
+    assert 14 * min(times) < document["sweep"]["predicted_cost"] < 14 * 1.1 * max(times)
     assert "Micro-batches from 64 up need over 90% of a GPU" in as_text(document)
 
 

@@ -99,7 +99,7 @@ def test_the_prediction_for_muon_includes_its_step_and_its_length(tmp_path):
     best, portable = rows[answer["emulated_best"]], rows[answer["emulated_portable"]]
     assert [(x["optimizer"], x["global_batch"], x["length_factor"]) for x in (best, portable)] == [
         ("muon", 512, 0.71),
-        ("sgd", 128, 1),
+        ("sgd", 128, 0.71),
     ]
     update_s = 512 / plan.perf_model.images_per_s(plan.controls[1][1].layout) + 0.007
     assert best["predicted_training_speedup"] == pytest.approx(8 * 0.071 / update_s / 0.71, rel=0.01)

@@ -81,7 +81,7 @@ def test_settings_and_the_files_for_darknet_are_sent_and_stale_ones_removed(tmp_
         database.update_state(recipe_optimizer="sgd")
         database.update(database.trials[-1].id, status="diverged")
         assert publish() == ("t000", False)
-        expected = {"optimizer": "muon", "length_factor": "0.5", "warmup_updates": "10", "head_prior": "True"}
+        expected = {"optimizer": "muon", "length_factor": "0.5", "warmup_updates": "4", "head_prior": "True"}
         assert (params("t000")["optimizer"], params("t005") | expected) == ("sgd", params("t005"))
 
 

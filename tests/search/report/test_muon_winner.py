@@ -110,7 +110,7 @@ def test_the_terminal_names_the_winners_length_and_what_darknet_gets(sweep, caps
     with closing(SweepDatabase(sweep.folder)) as database:
         _summarize(database, SimpleNamespace(plan=sweep.plan, results=Results(sweep.plan, database, sweep.folder)))
     text = " ".join(capsys.readouterr().out.split())
-    assert "optimizer SGD → Muon, length ×1 → ×0.5, warm-up updates 10, head prior no → yes" in text
+    assert "optimizer SGD → Muon, length ×1 → ×0.5, warm-up updates 4, head prior no → yes" in text
     assert "t002 2 32 2 0.0056 0.800 70.0 s" in text
     assert "Train t005 on about 6,400 images, in place of the recipe's 12,800:" in text
     assert "They are those of t002, the best trial that Darknet can repeat" in text

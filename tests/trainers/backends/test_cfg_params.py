@@ -178,7 +178,7 @@ def test_some_settings_leave_a_param_without_effect(read):
         return [name for name in names if trainer.ignores(name, Settings(params=Params(params), **settings))]
 
     assert ignored() == ["mosaic_bound"]
-    assert ignored({"mosaic": True}, optimizer="muon") == ["momentum", "decay"]
+    assert ignored({"mosaic": True}, optimizer="muon") == ["momentum", "decay", "power"]
     assert ignored({"mosaic": True}, warmup_updates=5) == ["burn_in", "power"]
     assert ignored({"mosaic": True, "policy": "poly"}, warmup_updates=5) == ["burn_in"]
 

@@ -21,8 +21,8 @@ def test_runs_follow_the_products_rules_and_are_recorded_once(demo_data, tmp_pat
     with bench_of(DEMO_CFG, demo_data, None, 8, "eager") as bench:
         plain, muon = (bench.spec(Run(method, 256), 256_000) for method in ("plain", "muon"))
         assert (plain.settings, plain.learning_rate, plain.schedule.power) == (Settings(), 0.064, 4)
-        assert (muon.layout, muon.learning_rate, muon.schedule.power) == (Layout(1, 256, 32), 0.01, 1)
-        assert muon.settings == Settings(optimizer="muon", warmup_updates=50, head_prior=True)
+        assert (muon.layout, muon.learning_rate, muon.schedule.power) == (Layout(1, 256, 32), 0.016, 1)
+        assert muon.settings == Settings(optimizer="muon", warmup_updates=40, head_prior=True)
         bench = replace(bench, trainer=with_few_validation_images(bench.trainer))
         record(bench, runs, TASK, out, deadline=0)
         assert read_rows(out) == []
