@@ -83,7 +83,7 @@ def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
         score = f"{goal.score.label} {goal.score.text(summary.quoted.level)}"
         yield (
             f"The baseline {FAILURES.get(baseline.status, 'has not finished')}, "
-            f"so the best trial found ({reference.id}, {score}) is the reference."
+            f"so {reference.id} ({score}) takes its place as the reference."
         )
 
 

@@ -119,7 +119,7 @@ def test_devices_that_never_come_are_not_waited_for_forever(sweep_of, monkeypatc
     [
         ((0.8, 0.8), "t001", "a predicted 28% of the baseline's time"),  # (32 s + 6 evaluations) / (128 s + 6)
         ((0.8, 0.7), "t000", "The baseline wins"),
-        ((0.01, 0.7), "t001", "the best trial found (t001, mAP@0.5 0.700) is the reference"),
+        ((0.01, 0.7), "t001", "t001 (mAP@0.5 0.700) takes its place as the reference"),
         ((0.01, 0.02), None, "no finished trial reached mAP@0.5 0.05"),
     ],
 )
