@@ -161,7 +161,8 @@ def underused_gpu(case: Case) -> Symptom | None:
         return None
     if 2 * size >= case.least_oom_micro_batch:
         return None
-    evidence = f"used {used:,.0f} of a GPU's {whole:,.0f} MiB ({used / whole:.0%}) with a micro-batch of {size}."
+    share = f"{used:,.0f} of a GPU's {whole:,.0f} MiB ({used / whole:.0%})"
+    evidence = f"used {share} with a micro-batch of {size}, counting CUDA's context and cached images."
     if trial.subdivisions % 2 == 0:
         change = f"{trial.subdivisions // 2} under search.subdivisions"
     else:

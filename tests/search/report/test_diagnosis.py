@@ -117,7 +117,7 @@ FAULTS = {
     "underused_gpu": (
         {"used_mib": 3900, "peak_memory_mib": 3500},
         {"used_mib": 4100, "peak_memory_mib": 3500},
-        "used 3,900 of a GPU's 10,000 MiB (39%) with a micro-batch of 64.",
+        "used 3,900 of a GPU's 10,000 MiB (39%) with a micro-batch of 64, counting CUDA's context and cached images.",
     ),
 }
 
