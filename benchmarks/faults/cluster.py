@@ -78,4 +78,6 @@ class Cluster:
 
 def _is_rays_own(text: str) -> bool:
     programs = map(Path, text.split()[:3])
-    return text.startswith(_RAYS_OWN) or "ray.scripts.scripts" in text or any("ray" in p.parts[:-1] for p in programs)
+    # `ray start --head` also starts the server of Ray Client, wherever grpcio is installed.
+    is_daemon = any(module in text for module in ("ray.scripts.scripts", "ray.util.client.server"))
+    return is_daemon or text.startswith(_RAYS_OWN) or any("ray" in p.parts[:-1] for p in programs)
