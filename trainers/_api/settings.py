@@ -40,7 +40,7 @@ SETTINGS = tuple(each.name for each in fields(Settings) if each.name != "params"
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerRule:
-    """How an optimizer's learning rate and warm-up follow the global batch."""
+    """An optimizer's constants, and how its learning rate and warm-up follow the global batch."""
 
     rate: float | None
     """The learning rate at a batch of `RULE_BATCH`, or None if the recipe sets it."""
@@ -48,6 +48,12 @@ class OptimizerRule:
     """A linear warm-up lasts at least this many updates, and at least as many images as the recipe's."""
     warmup_share: float
     """A linear warm-up takes at most this share of the training. This limit overrides `warmup_updates`."""
+    momentum: float | None = None
+    """The momentum, or AdamW's β₁, before it is scaled for a large batch. None if the recipe sets it."""
+    weight_decay: float | None = None
+    """The decoupled weight decay before it is scaled for the batch and the length. None if the recipe sets it."""
+    decays_linearly: bool = False
+    """If true, a linear decay of the learning rate replaces a cfg's policy."""
 
     def rate_at(self, global_batch: int) -> float | None:
         return self.rate and self.rate * (global_batch / RULE_BATCH) ** NORMALISED_EXPONENT
@@ -63,6 +69,8 @@ NORMALISED_EXPONENT = 0.5
 """AdamW and Muon normalise the gradient, so their rate grows with the square root of the batch."""
 RULES: dict[Optimizer, OptimizerRule] = {
     "recipe": OptimizerRule(rate=None, warmup_updates=150, warmup_share=0.25),
-    "adamw": OptimizerRule(rate=0.002, warmup_updates=100, warmup_share=0.2),
-    "muon": OptimizerRule(rate=0.008, warmup_updates=50, warmup_share=0.04),
+    "adamw": OptimizerRule(rate=0.002, warmup_updates=100, warmup_share=0.2, momentum=0.9, weight_decay=0.05),
+    "muon": OptimizerRule(
+        rate=0.008, warmup_updates=50, warmup_share=0.04, momentum=0.8, weight_decay=0.3, decays_linearly=True
+    ),
 }

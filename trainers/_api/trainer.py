@@ -18,7 +18,7 @@ import numpy as np
 from trainers._api.messages import Baseline, Device, Execution, Fork, Layout, Report, Scope, TrialSpec
 from trainers._api.params import Tunable, Value
 from trainers._api.schedule import Schedule
-from trainers._api.settings import Optimizer, Settings
+from trainers._api.settings import RULES, Optimizer, Settings
 from trainers._datasets.dataset import Dataset
 
 if TYPE_CHECKING:
@@ -334,7 +334,7 @@ class Trainer(ABC):
         `images` is the length at a `length_factor` of 1, and defaults to the recipe's.
         """
         schedule = self.resized(max(1, round((images or self.schedule.images) * settings.length_factor)))
-        if settings.optimizer == "muon" and not self.epoch:  # Ultralytics' own schedule already decays evenly.
+        if RULES[settings.optimizer].decays_linearly and not self.epoch:  # Ultralytics' schedule already decays evenly.
             schedule = schedule.decayed_linearly()
         if settings.warmup_updates is not None:
             return schedule.warmed_linearly(settings.warmup_updates * layout.global_batch)

@@ -9,7 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from trainers._api.params import BadParam, Tunable, Value
-from trainers._api.settings import Settings
+from trainers._api.settings import RULES, Settings
 from trainers._backends.cfg_keys import DECAY_KEYS, POWER_POLICIES, REASONS, CfgKey, distinct_values, values_in
 from trainers._backends.param_context import ParamContext
 from trainers._backends.params import MODEL, unknown
@@ -60,12 +60,12 @@ class CfgParams:
     def ignores(self, name: str, settings: Settings) -> bool:
         if not (key := self.keys.get(name)):
             return False
-        if settings.optimizer == "muon" and name in DECAY_KEYS:
+        if RULES[settings.optimizer].decays_linearly and name in DECAY_KEYS:
             return True
         values = values_in(self._with_model(settings.params)) | settings.params
         if settings.warmup_updates is not None and name in ("burn_in", "power"):
             return name == "burn_in" or values["policy"] not in POWER_POLICIES
-        return not key.acts_in(values) or (key.of_optimizer and settings.optimizer in ("adamw", "muon"))
+        return not key.acts_in(values) or (key.of_optimizer and settings.optimizer != "recipe")
 
     def edited(self, params: Mapping[str, Value]) -> Cfg:
         """Returns the cfg with `params` written into it. No reader has checked it yet."""

@@ -116,7 +116,7 @@ class ArgumentParams:
             values["is_pt"] = str(settings.params[MODEL]).endswith(".pt")
         if name == "warmup_epochs" and settings.warmup_updates is not None:
             return True
-        return not key.acts_in(values) or (key.of_optimizer and settings.optimizer in ("adamw", "muon"))
+        return not key.acts_in(values) or (key.of_optimizer and settings.optimizer != "recipe")
 
     @property
     def _keys(self) -> dict[str, Key]:

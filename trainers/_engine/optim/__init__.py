@@ -1,4 +1,4 @@
-"""The optimizers. A new one subclasses `Optimizer`, is chosen here, and has its rate's rule in `_api/settings.py`.
+"""The optimizers. A new one subclasses `Optimizer`, is chosen here, and has an `OptimizerRule` in `_api/settings.py`.
 
 They call PyTorch's functional optimizers, because its classes import the compiler, which takes seconds.
 """

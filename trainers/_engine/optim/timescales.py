@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from trainers._api.settings import NORMALISED_EXPONENT, RULES, Optimizer
 
-_MOMENTUM_AND_DECAY = {"adamw": (0.9, 0.05), "muon": (0.8, 0.3)}
 _SQUARE_MOMENTUM = 0.99
 # These values were measured to work up to this batch.
 _LARGEST_UNSCALED_BATCH = 1024
@@ -29,8 +28,8 @@ def timescales_at(optimizer: Optimizer, global_batch: int, images: int) -> Times
     At k times that batch an update stands for k updates, so each β becomes β^k, and rate × decay must grow k-fold. The
     rate's own rule supplies k^`NORMALISED_EXPONENT` of that. A long training of `images` gets a weaker decay.
     """
-    k, (momentum, decay) = max(1.0, global_batch / _LARGEST_UNSCALED_BATCH), _MOMENTUM_AND_DECAY[optimizer]
-    rate = RULES[optimizer].rate_at(global_batch)
-    assert rate
+    k, rule = max(1.0, global_batch / _LARGEST_UNSCALED_BATCH), RULES[optimizer]
+    rate, momentum, decay = rule.rate_at(global_batch), rule.momentum, rule.weight_decay
+    assert rate and momentum is not None and decay is not None
     strongest = global_batch / (rate * _SHORTEST_MEMORY * images)
     return Timescales(momentum**k, _SQUARE_MOMENTUM**k, min(decay * k ** (1 - NORMALISED_EXPONENT), strongest))
