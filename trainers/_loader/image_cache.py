@@ -30,6 +30,7 @@ _PIXELS, _INDEX = ".pixels", ".npz"
 # A large image is shrunk to this many times the largest input, which is the most that the usual crops zoom in.
 _DETAIL = 2
 _IMAGES_PER_ROUND = 128
+_UNREADABLE = (OSError, ValueError, EOFError, BadZipFile)
 
 
 class DecodedImage(NamedTuple):
@@ -104,9 +105,9 @@ class ImageCache:
 
     def _open(self, folder: Path, limit: int, threads: int) -> None:
         entry, path = folder / self.key, folder / f"{self.key}{_PIXELS}"
-        room = self._load_index(path)
-        # A file that stayed small for lack of room is rebuilt once there is much more.
-        if room is not None and len(self.index) < len(self) and min(limit, disk_cache.room_bytes()) > 2 * room:
+        # A file that stayed small for lack of room is rebuilt once there is much more. Our lease would prevent that.
+        room = _stored_room(path)
+        if room is not None and room < limit and min(limit, disk_cache.room_bytes()) > 2 * room:
             disk_cache.discard(entry)
         self._lease = lease = disk_cache.Lease(entry)
         with path.with_suffix(".lock").open("a") as lock:
@@ -128,7 +129,7 @@ class ImageCache:
         The index is written last, so a matching index shows that the file is whole.
         """
         empty = self.index[:0]
-        with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path.with_suffix(_INDEX)) as stored:
+        with suppress(*_UNREADABLE), np.load(path.with_suffix(_INDEX)) as stored:
             self.index = stored["index"]
             if self.cached_bytes == path.stat().st_size:
                 return int(stored["room"])
@@ -174,6 +175,13 @@ class ImageCache:
             size = (round(width * scale), round(height * scale))
             pixels = with_channel_axis(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR))
         return DecodedImage(pixels, tuple(round(value) for value in cv2.mean(pixels)[:3]))
+
+
+def _stored_room(path: Path) -> int | None:
+    """Returns the bytes that the file was allowed to take, without loading its index."""
+    with suppress(*_UNREADABLE), np.load(path.with_suffix(_INDEX)) as stored:
+        return int(stored["room"])
+    return None
 
 
 def _key(paths: Sequence[str], largest: Shape, limit: int) -> str:
