@@ -24,8 +24,8 @@ _WINDOW_S = 1.0
 # A profile without network-only timing is "brief". Its windows are cut short of `_WINDOW_S` where one would otherwise
 # cost more than this share of a trial.
 _BRIEF_SHARE, _FEWEST_BRIEF_UPDATES = 1 / 100, 10
-# Non-maximum suppression takes this many images at once, which sets an evaluation's peak memory on a GPU. It takes as
-# long there for fewer images, so a timing of fewer would overstate an evaluation several times.
+# Non-maximum suppression takes up to this many images at once, which sets an evaluation's peak memory on a GPU. The
+# images of a group share its kernel launches, so a timing of fewer could overstate the time per image.
 _EVALUATED_ON_GPU = 128
 _EVALUATED_ON_CPU, _TIMED_ON_CPU = 16, 32
 _FORWARD_SHARE = 1 / 3
