@@ -5,8 +5,13 @@ import graphlib
 import re
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
+from itertools import chain
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import search
 import trainers
@@ -87,6 +92,28 @@ def test_a_library_is_imported_in_its_home_alone(library):
     users = [name for name, imports in IMPORTS.items() if any(each.partition(".")[0] == library for each in imports)]
     assert users
     assert [user for user in users if not user.startswith(HOMES[library])] == []
+
+
+@pytest.mark.parametrize(
+    ("sources", "with_dev"),
+    [(["search", "trainers", "yolosweep", "yolosweep_start"], False), (["benchmarks", "bundling", "tests"], True)],
+    ids=["product", "development"],
+)
+def test_every_imported_library_is_declared(sources, with_dev):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [lines for name, lines in project["optional-dependencies"].items() if with_dev or name != "dev"]
+    lines = chain(project["dependencies"], *extras)
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
+    paths = [path for name in sources for path in (*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/*.py"))]
+    imported = {name.partition(".")[0] for path in paths for name in imported_by(path)}
+    libraries = imported - sys.stdlib_module_names - {"search", "trainers", "yolosweep", "yolosweep_start", *sources}
+    assert "torch" in libraries
+    providers = metadata.packages_distributions()  # A library that is not installed goes by its module's name.
+    undeclared = {
+        name for name in libraries if declared.isdisjoint(map(canonicalize_name, providers.get(name, [name])))
+    }
+    # Our wheel holds OpenCV, and each CUDA build of PyTorch brings the one Triton that works with it.
+    assert undeclared - {"cv2", "triton"} == set()
 
 
 def test_the_tests_mirror_the_packages():
