@@ -13,6 +13,7 @@ from search._core.state import MlflowIds, SweepState
 from search._driver.folder_origin import Displacement, FoundStore, displacement, home_of, store_nearby
 from search._mlflow.database import holds_run, relocate_artifacts, retag_sweep
 from search._mlflow.location import Store, tracking_id
+from search._report.stored_result import RESULT, stored_result
 from search._store.database import FILE_NAME, SweepDatabase
 from search._store.folder import TRAINING, claimed
 from trainers._io.errors import InputError, bad_input
@@ -104,7 +105,7 @@ def _update_store(sweep_folder: Path, folder: Path, state: SweepState, copy: Dis
     if database != recorded:
         relocate_artifacts(database)
         changes["mlflow"] = ids | {"tracking_uri": Store.at(database).uri}
-        _update_result(folder / "result.json", changes["mlflow"]["tracking_uri"])
+        _update_result(folder, changes["mlflow"]["tracking_uri"])
     if copy and (found := store_nearby(sweep_folder, ids)) and _was_copied_along(found, sweep_folder, copy.former):
         retag_sweep(database, old_id, new_id)
         changes["store_of_original"] = False
@@ -123,8 +124,10 @@ def _was_copied_along(store: FoundStore, folder: Path, former: Path) -> bool:
     return store.old_root != store.new_root or store.database.stat().st_dev == folder.stat().st_dev
 
 
-def _update_result(path: Path, tracking_uri: str) -> None:
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # The next run writes it anew.
-        result = json.loads(path.read_bytes())
-        result["mlflow"]["tracking_uri"] = tracking_uri
-        write_atomically(path, f"{json.dumps(result, indent=2)}\n".encode())
+def _update_result(folder: Path, tracking_uri: str) -> None:
+    try:
+        with stored_result(folder) as result:
+            result["mlflow"]["tracking_uri"] = tracking_uri
+    except InputError:  # The next run writes it anew.
+        return
+    write_atomically(folder / RESULT, f"{json.dumps(result, indent=2)}\n".encode())
