@@ -68,17 +68,19 @@ def needed_runs(plan: Plan, points: Sequence[Point], curves: Curves) -> list[Run
     baseline, *_ = points = _with_controls(plan, points)
     if lacking := _lacking([baseline], SEARCH_SEEDS, curves) + _lacking(points[1:], SEARCH_SEEDS[:1], curves):
         return lacking
-    near = _near(points, curves, plan.sweep.goal.max_map_drop)
+    needed = _needed_map(plan, curves[baseline])
+    near = _near(points, curves, needed)
     if lacking := _lacking(near, SEARCH_SEEDS, curves):
         return lacking
-    doubted = _in_doubt(near, curves, plan.sweep.goal.max_map_drop)
+    doubted = _in_doubt(near, curves, needed)
     return _lacking([baseline], _TRUTH_SEEDS + _SPARE_SEEDS[:1], curves) + _lacking(doubted, _TRUTH_SEEDS, curves)
 
 
 def spare_runs(plan: Plan, points: Sequence[Point], curves: Curves) -> list[Run]:
     """Returns the runs that would make the truth more exact, once none is needed."""
-    points, drop = _with_controls(plan, points), plan.sweep.goal.max_map_drop
-    return _lacking([points[0], *_in_doubt(_near(points, curves, drop), curves, drop)], _SPARE_SEEDS, curves)
+    baseline, *_ = points = _with_controls(plan, points)
+    needed = _needed_map(plan, curves[baseline])
+    return _lacking([baseline, *_in_doubt(_near(points, curves, needed), curves, needed)], _SPARE_SEEDS, curves)
 
 
 def search_seeds(rows: dict[int, Row]) -> list[int]:
@@ -94,17 +96,21 @@ def _lacking(points: Sequence[Point], seeds: Sequence[int], curves: Curves) -> l
     return [(point, seed) for seed, point in product(seeds, points) if seed not in curves[point]]
 
 
-def _near(points: Sequence[Point], curves: Curves, drop: float) -> list[Point]:
+def _needed_map(plan: Plan, baseline: dict[int, Row]) -> float:
+    """Returns the mAP that a point needs to count as accurate, judged by the baseline's search seeds."""
+    return fmean(final_map50(baseline[seed]) for seed in SEARCH_SEEDS) - plan.sweep.goal.max_map_drop
+
+
+def _near(points: Sequence[Point], curves: Curves, needed: float) -> list[Point]:
     """Returns the baseline, which is the first of `points`, and the points that one seed does not decide."""
     baseline, *others = points
-    needed = fmean(final_map50(curves[baseline][seed]) for seed in SEARCH_SEEDS) - drop
     return [baseline, *(x for x in others if abs(final_map50(curves[x][SEARCH_SEEDS[0]]) - needed) < _FAR)]
 
 
-def _in_doubt(points: Sequence[Point], curves: Curves, drop: float) -> list[Point]:
+def _in_doubt(points: Sequence[Point], curves: Curves, needed: float) -> list[Point]:
     """Returns the points of which the search seeds do not show whether they are accurate. The first is the baseline."""
     scores = {point: sorted(final_map50(curves[point][seed]) for seed in SEARCH_SEEDS) for point in points}
     gaps = [high - low for low, high in scores.values() if low]
     margin = _DOUBT * (median(gaps) / _MEDIAN_GAP if gaps else USUAL_DEVIATION)
-    needed = fmean(scores.pop(points[0])) - drop
+    del scores[points[0]]
     return [x for x, (low, high) in scores.items() if low < needed <= high or abs((low + high) / 2 - needed) < margin]
