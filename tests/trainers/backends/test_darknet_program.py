@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pynvml
 import pytest
@@ -23,7 +24,6 @@ from trainers._backends.darknet.snapshots import valid_weights
 from trainers._backends.external import batch_norm
 from trainers._evaluation import standalone
 from trainers._evaluation.standalone import evaluate
-from trainers._evaluation.trained import TrainedCfg
 from trainers._io.errors import InputError, OutOfMemory
 from trainers._monitor.cuda import gpu_uuid
 
@@ -184,23 +184,38 @@ def test_advancing_batch_norm_equals_that_many_more_passes():
 
 @needs_darknet
 @pytest.mark.slow
-def test_a_short_trial_of_a_long_recipe_is_scored_without_batch_norms_lag(tmp_path):
-    """The checkpoint has the weights as Darknet saved them, after 100 of the 700 passes that batch norm needs."""
+def test_a_short_trial_of_a_long_recipe_is_scored_without_batch_norms_lag(tmp_path, monkeypatch):
+    """The checkpoint has the weights as Darknet saved them, after 100 of the 700 passes that batch norm needs.
+
+    Darknet seeds from the clock, and what the lag costs in mAP differs from run to run. So this checks variances.
+    """
     trainer = trainer_of(tmp_path, "darknet", max_batches=1200, steps="1000,1100", burn_in=200)
     if trainer.batch_norm_momentum != 0.01:
         pytest.skip("this build's batch norm settles in 70 passes")
+    scored, scores = [], []
+
+    def recorded(trained, *others):
+        scored.append(trained.weights)
+        scores.append(evaluate(trained, *others))
+        return scores[-1]
+
+    monkeypatch.setattr(standalone, "evaluate", recorded)
     spec = spec_for(trainer, images=960, evaluate_at=(800,), checkpoint_s=0)
     reports = list(
         trainer.train(spec, WorkerContext((gpu_uuid(0),) if trainer.build.gpu else (), tmp_path / "scratch"))
     )
+    first, last = scored
+    assert [report.score for report in only(reports, Evaluated)] == scores
+    assert reports[-1].weights == last.to_bytes()
 
-    def map50_of(content):
-        weights = valid_weights(content, trainer.project.architecture, tmp_path)
-        return evaluate(TrainedCfg(trainer.project.architecture, weights), trainer.dataset.val, 1).map50
-
-    first, last = (report.score.map50 for report in only(reports, Evaluated))
-    assert first > map50_of(unpack(only(reports, Checkpoint)[0].content)[0]["saved"].tobytes()) + 0.05
-    assert last == pytest.approx(map50_of(reports[-1].weights), abs=1e-3)
+    content = unpack(only(reports, Checkpoint)[0].content)[0]["saved"].tobytes()
+    saved = valid_weights(content, trainer.project.architecture, tmp_path)
+    assert all(np.array_equal(saved.layers[index][-1], arrays[-1]) for index, arrays in first.layers.items())
+    # A running variance starts at 0, so 100 passes bring it to 1 - 0.99^100 = 0.63 of a constant true one. Training
+    # changes the true ones, which leaves about 0.53.
+    variances = {index: arrays[3] for index, arrays in saved.layers.items() if len(arrays) == 5}
+    for settled in (first, last):
+        assert 0.4 < np.mean([np.median(own / settled.layers[index][3]) for index, own in variances.items()]) < 0.7
 
 
 @needs_darknet
