@@ -88,7 +88,9 @@ class SweepState(TypedDict, total=False):
     recipe_only: bool
     """True if 0.1.0 began the sweep, which therefore searches other optimizers and lengths only if asked to."""
     fitted_length: float | None
-    """The `length_factor` at which layouts are searched against `goal.target`, if the budget has set it."""
+    """The `length_factor` at which layouts are searched if the baseline is not trained, once the budget has set it."""
+    has_stand_in: bool
+    """True if the sure gain trains in place of the baseline."""
     allowed_gpu_s: float | None
     """`budget.trainings` in GPU-seconds, once the profiles have timed a training."""
     target_sha256: str | None

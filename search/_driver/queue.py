@@ -9,7 +9,7 @@ from search._driver.steering import candidate_of
 from search._plan.plan import Plan
 from search._plan.proposals import proposals
 from search._plan.untrained import reason_to_train_nothing
-from search._policy.duration import CLOSING_S, Pace
+from search._policy.duration import CLOSING_S, Pace, is_rerun_cold
 from search._policy.shortlist import broken_counts
 from search._policy.space import Candidate, keeps_the_updates
 from search._store.database import SweepDatabase
@@ -122,8 +122,13 @@ class TrialQueue:
         added = next((candidate_of(each, plan) for each in waiting if each.layout["gpus"] <= self._capacity), None)
         if not added and reason_to_train_nothing(plan, trials):
             return
+        if plan.has_stand_in and not plan.confirmation(trials)[0].stand_in:  # Nothing can be judged without it.
+            may_fit_otherwise = all(trial.status in ("profiled", "oom") for trial in trials)
+            if may_fit_otherwise and (sure := plan.sure_gain(trials)) and sure.layout.gpus <= self._capacity:
+                yield "search", sure
+            return
         trials = [trial for trial in trials if trial.origin != "add"]  # Those count against no limit of trials.
-        roles = {trial.role for trial in trials if trial.status != "profiled" or plan.sweep.goal.target}
+        roles = {trial.role for trial in trials if trial.status != "profiled" or not plan.trains_baseline}
         broken = broken_counts(plan.perf_model, trials)
         controls: list[tuple[Role, Candidate]] = [
             (role, control)
@@ -166,22 +171,31 @@ class TrialQueue:
         agenda = plan.agenda(trials, look=plan.counts_trainings and searched >= _TRIALS_BEFORE_SECOND_LOOK)
         done = sum(trial.rerun_of == trials[0].id for trial in self._database.trials) if trials else 0
         agenda = replace(agenda, baseline_seeds=max(0, agenda.baseline_seeds - done), slowdowns=(1, 1))
-        best = plan.confirmation(trials)[0].best
+        best = (ranking := plan.confirmation(trials)[0]).best
         if plan.counts_trainings:  # The sure gain keeps room of its own while the best trial may yet fail.
-            agenda = replace(agenda, finalists=1 + (not plan.sweep.goal.target and self._needs_fallback(best, pace)))
-        finalist = best if best and best.role != "baseline" and self._is_cheap(best, pace) else None
+            agenda = replace(agenda, finalists=1 + (plan.trains_baseline and self._needs_fallback(best, pace)))
+        is_finalist = best and best.role != "baseline" and best is not ranking.stand_in and self._is_cheap(best, pace)
+        finalist = Candidate.of(best) if best and is_finalist else None
+
+        def reruns_s(of: Candidate, seeds: int) -> tuple[float, float]:
+            """Returns the wall time and the GPU time of the reruns on both sides."""
+            reruns = replace(agenda, rivals=[of.layout], seeds=seeds)
+            ours = (replace(reruns, baseline_seeds=0), self._images(of.settings))
+            both = (ours, (replace(reruns, seeds=0), plan.schedule.images))
+            wall_s, gpu_s = (sum(x.reruns_s(pace, n, per_gpu=flag) for x, n in both) for flag in (False, True))
+            return wall_s, gpu_s
+
+        def seeds_to_keep() -> int:
+            """Without a trained baseline, fewer reruns than the first look's are still of use."""
+            if plan.trains_baseline:
+                return agenda.seeds
+            affordable = (n for n in range(agenda.seeds + 1) if finalist and self._fits(*reruns_s(finalist, n)))
+            return max(affordable, default=0) or int(plan.has_stand_in)  # Against a target, one run may do.
 
         def has_room(candidate: Candidate) -> bool:
-            images = self._images(candidate.settings)
-            seconds = pace.trial_s(candidate.layout, images)
-            # Without a finalist, the candidate itself would be rerun. Against a target, its one run may do instead.
-            likely = Candidate(finalist.layout, 1, finalist.settings) if finalist else candidate
-            reruns = replace(agenda, rivals=[likely.layout] * bool(finalist or not plan.sweep.goal.target))
-            sides = (replace(reruns, baseline_seeds=0), self._images(likely.settings))
-            both = (sides, (replace(reruns, seeds=0), plan.schedule.images))
-            wall_s, gpu_s = (sum(x.reruns_s(pace, n, per_gpu=flag) for x, n in both) for flag in (False, True))
-            if plan.sweep.goal.target and not self._fits(wall_s, gpu_s):  # Then saving for them is of no use.
-                wall_s = gpu_s = 0
+            seconds = pace.trial_s(candidate.layout, self._images(candidate.settings))
+            # Without a finalist, the candidate itself would be rerun.
+            wall_s, gpu_s = reruns_s(finalist or candidate, seeds_to_keep())
             return self._fits(seconds + wall_s, candidate.layout.gpus * seconds + gpu_s)
 
         return has_room
@@ -197,12 +211,13 @@ class TrialQueue:
         if not due:
             return None
 
-        def is_cold(trial: Trial) -> bool:
-            return trial.role == "baseline" or trial.gpus != self._plan.baseline.layout.gpus
+        def rerun_s(trial: Trial) -> float:
+            cold = is_rerun_cold(trial.layout, self._plan.baseline.layout)
+            return pace.trial_s(trial.layout, self._images(trial.settings), cold=cold)
 
         def fit(reruns: list[tuple[Trial, int]]) -> bool:
             trials = {(trial.id, seed): trial for trial, seed in reruns}.values()
-            times = [(t.gpus, pace.trial_s(t.layout, self._images(t.settings), cold=is_cold(t))) for t in trials]
+            times = [(t.gpus, rerun_s(t)) for t in trials]
             return self._fits(sum(seconds for _, seconds in times), sum(gpus * seconds for gpus, seconds in times))
 
         # A finalist that may yet fail must not use up what the sure gain needs.

@@ -90,9 +90,9 @@ def _greeting(plan: Plan, database: SweepDatabase, folder: Path) -> str | None:
 def _needs_profiles(plan: Plan, database: SweepDatabase) -> bool:
     """True if more profiles are needed to choose between layouts, to keep the budget, or in place of the baseline."""
     chooses = len(plan.layouts) > 1 and plan.sweep.budget.trials > len(plan.controls)
-    if not database.trials and (plan.sweep.goal.target or plan.counts_trainings):
+    if not database.trials and (plan.counts_trainings or not plan.trains_baseline):
         return True
-    is_useful = chooses or plan.counts_trainings or bool(plan.sweep.goal.max_train_time or plan.sweep.goal.target)
+    is_useful = chooses or plan.counts_trainings or bool(plan.sweep.goal.max_train_time) or not plan.trains_baseline
     if plan.next_params_to_profile(plan.perf_model):
         return True
     return plan.is_provisional or (is_useful and plan.next_to_profile(plan.perf_model) is not None)
@@ -111,7 +111,7 @@ def _profile(database: SweepDatabase, backup: Backup | None, manifest: Manifest,
     is_futile = not waiting_additions(database.state, database.trials) and reason_to_train_nothing(
         plan, database.trials
     )
-    if plan.sweep.goal.target or is_futile:
+    if is_futile or not plan.trains_baseline:
         database.add(profiled_baseline(plan, score, next(iter(database.trials), None)))
     if not is_futile:  # Otherwise the length stays open, so that a higher budget can still set it.
         database.update_state(**describe_plan(plan))

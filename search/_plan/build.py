@@ -132,6 +132,7 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: SweepState | None = N
         rescoring=rescoring_of(trainer, earlier),
         recipe_only=recipe_only,
         counts_trainings=counts_trainings,
+        has_stand_in=bool(earlier and earlier.get("has_stand_in")),
         recipe_params=(earlier.get("recipe_params", {}) if earlier else {})
         | {name: param.tunable.recipe_value for name, param in inputs.params.items()},
         model_fingerprints=model_fingerprints(trainer, inputs.params["cfg"].ends if "cfg" in inputs.params else ())
@@ -150,7 +151,7 @@ def _profiles_of(earlier: SweepState) -> list[Profile]:
     profiles = [Profile(**each) for each in earlier.get("profiles", [])]
     working = set() if earlier["provisional"] else {each.gpus for each in profiles if each.images_per_s}
     profiles = [each for each in profiles if not (each.status == "oom" and each.busy_neighbour)]
-    if earlier["sweep"].get("goal", {}).get("target"):
+    if earlier["sweep"].get("goal", {}).get("target") or earlier.get("has_stand_in"):
         baseline = Layout(**earlier["controls"]["baseline"]) if earlier["controls"] else None
         profiles = [each for each in profiles if not (each.busy_neighbour and each.layout == baseline)]
     return [each for each in profiles if each.status != "failed" or each.gpus in working]

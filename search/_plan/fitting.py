@@ -8,6 +8,7 @@ from search._core.state import SweepState
 from search._plan.build import make_plan
 from search._plan.plan import Plan
 from search._policy.duration import CLOSING_S
+from trainers._api.messages import Layout
 
 # A budget never shortens a trial to fewer than this many updates at the baseline's batch size.
 _FEWEST_UPDATES = 200
@@ -17,8 +18,10 @@ _FEWEST_WHOLE_TRIALS = 3
 _SHORTENED_TRIALS = 4
 # Both counts grow by this for each param.
 _TRIALS_PER_PARAM = 2
-# Against `goal.target`, the usual length leaves room for this many trials and reruns of the cheapest layout.
-_RUNS_AGAINST_TARGET = 4
+# Without a trained baseline, the usual length leaves room for this many trials and reruns of the cheapest layout.
+_RUNS_AT_USUAL_LENGTH = 4
+# A stand-in for the baseline must leave room for a trial and one rerun.
+_RUNS_AFTER_STAND_IN = 2
 
 
 def require_a_profile(plan: Plan, consequence: str = "") -> None:
@@ -38,17 +41,19 @@ def fitted(plan: Plan, spent_s: float) -> Plan:
         f", so the trials cannot be fitted into {plan.limiting_key}. Run the same command again, "
         "or set budget.images and add --fresh",
     )
-    has_target = plan.sweep.goal.target is not None
+    has_stand_in = _affords_only_a_stand_in(plan)
+    is_whole = has_stand_in or plan.sweep.goal.target is not None
     settled: SweepState = {
         "provisional": True,  # Keeps `make_plan` from reading a stored trial length, which this state lacks.
-        "fitted_images": plan.workload.images if has_target else min(_trial_images(plan, spent_s)),
-        "fitted_length": _length_against_target(plan, spent_s) if has_target else None,
+        "fitted_images": plan.workload.images if is_whole else min(_trial_images(plan, spent_s)),
+        "fitted_length": _usual_length(plan, spent_s) if is_whole else None,
+        "has_stand_in": has_stand_in,
         "sweep": {"cpus_per_gpu": plan.cpus_per_gpu, "execution": plan.execution, "warm_start": plan.sweep.warm_start},
         "hints": list(map(vars, plan.hints)),
         "recipe_params": plan.recipe_params,
         "rescoring": vars(plan.rescoring) if plan.rescoring else None,
         "recipe_only": plan.recipe_only,
-        "controls": {role: vars(candidate.layout) for role, candidate in plan.controls},
+        "controls": {role: vars(candidate.layout) for role, candidate in plan.controls[: 1 if has_stand_in else 2]},
     }
     return replace(make_plan(plan.inputs, plan.hardware, settled), perf_model=plan.perf_model).with_lengths_in_time()
 
@@ -85,22 +90,42 @@ def _for_params(plan: Plan) -> int:
     return _TRIALS_PER_PARAM * len(plan.inputs.params)
 
 
-def _length_against_target(plan: Plan, spent_s: float) -> float:
-    """Returns the `length_factor` at which layouts are searched.
+def _affords_only_a_stand_in(plan: Plan) -> bool:
+    """True if whole trials of the baseline do not fit the budget, but one of the sure gain does, with others after it.
 
-    A target comes from a whole training, so no shortened trial can stand for one. Instead the search starts from a
-    shorter training, which wins if it reaches the target.
+    That gives a reference of the recipe's length, against which other optimizers and shorter trainings can be judged.
+    With the recipe's optimizer alone a shorter training seldom wins, so the others must then fit at the whole length.
     """
-    pace, limit, left = plan.pace(), plan.sweep.budget.time, plan.gpu_s_left(())
+    budget, left = plan.sweep.budget, plan.gpu_s_left(())
+    is_free = budget.time is None and not (budget.is_thorough or plan.seeds.is_fixed or plan.inputs.params)
+    if left is None or not (is_free and plan.trains_baseline) or whole_trials_gpu_s(plan) <= left:
+        return False
+    if not (sure := plan.sure_gain(())) or plan.baseline.layout not in plan.perf_model.measured:
+        return False
+    length = plan.space.lengths[-1] if plan.space.optimizers != ("recipe",) else 1
+    return _gpu_s(plan, sure.layout, 1) + _RUNS_AFTER_STAND_IN * _gpu_s(plan, plan.shortlist()[0], length) <= left
+
+
+def _usual_length(plan: Plan, spent_s: float) -> float:
+    """Returns the `length_factor` at which layouts are searched if the baseline is not trained.
+
+    The reference then comes from a whole training, so no shortened trial can be compared with it. Instead the search
+    starts from a shorter training, which wins if it reaches the reference.
+    """
+    limit, left = plan.sweep.budget.time, plan.gpu_s_left(())
     layout = next(iter(plan.shortlist()), plan.baseline.layout)
     if sure := plan.sure_gain(()):  # It runs first, at the recipe's length.
-        sure_s = pace.trial_s(sure.layout, plan.workload.images)
-        if left is not None and left >= sure.layout.gpus * sure_s:
-            left -= sure.layout.gpus * sure_s
-        spent_s += sure_s
+        sure_gpu_s = _gpu_s(plan, sure.layout, 1)
+        if left is not None and left >= sure_gpu_s:
+            left -= sure_gpu_s
+        spent_s += sure_gpu_s / sure.layout.gpus
 
     def fits(length: float) -> bool:
-        seconds = _RUNS_AGAINST_TARGET * pace.trial_s(layout, round(length * plan.workload.images))
-        return (limit is None or spent_s + seconds <= limit) and (left is None or layout.gpus * seconds <= left)
+        gpu_s = _RUNS_AT_USUAL_LENGTH * _gpu_s(plan, layout, length)
+        return (limit is None or spent_s + gpu_s / layout.gpus <= limit) and (left is None or gpu_s <= left)
 
     return next(filter(fits, plan.space.lengths), plan.space.lengths[-1])
+
+
+def _gpu_s(plan: Plan, layout: Layout, length: float) -> float:
+    return layout.gpus * plan.pace().trial_s(layout, round(length * plan.workload.images))

@@ -57,6 +57,8 @@ class Plan:
     """True if the sweep keeps the default search of 0.1.0, which began it."""
     counts_trainings: bool
     """True if `budget.trainings` limits the sweep, whether stated or by default."""
+    has_stand_in: bool = False
+    """True if the budget has no room for the baseline's whole training, and the sure gain trains in its place."""
     recipe_params: dict[str, Value] = field(default_factory=dict)
     """The recipe's value of each param that this or an earlier run of the sweep has searched."""
     model_fingerprints: dict[str, str] = field(default_factory=dict)
@@ -69,6 +71,10 @@ class Plan:
         """True if the budget has yet to set the length of a trial, which it does once the layouts are profiled."""
         budget = self.sweep.budget
         return (budget.time is not None or self.counts_trainings) and not (budget.images or self.fitted_images)
+
+    @property
+    def trains_baseline(self) -> bool:
+        return self.sweep.goal.target is None and not self.has_stand_in
 
     @property
     def limiting_key(self) -> str:
@@ -307,7 +313,7 @@ class Plan:
         count = budget.trials - len(self.controls)
         if not (budget.is_thorough or self.inputs.params):
             count = min(count, usual_search_trials(len(optimizers)))
-        seeds, is_trained = self.seeds.looks[: look + 1][-1], self.sweep.goal.target is None
+        seeds, is_trained = self.seeds.looks[: look + 1][-1], self.trains_baseline
         may_be_slower = self.sweep.goal.optimize == "map" or not self.searches_the_recipe
         # On one GPU the portable trial is mostly the sure gain, which is not rerun unless the seeds are stated.
         reruns_portable = self.seeds.is_fixed or any(layout.gpus > baseline.gpus for layout in shortlist)
@@ -338,7 +344,10 @@ class Plan:
 
     def spec(self, trial: Trial) -> TrialSpec:
         spec = self.spec_for(trial.layout, trial.learning_rate, trial.seed, trial.settings)
-        return replace(spec, gradient_noise=trial.role == "baseline", score_test=trial.role == "confirm")
+        if trial.role == "confirm":
+            # A rerun is never pruned. It keeps one early evaluation, since a process's first is too slow to time.
+            return replace(spec, score_test=True, evaluate_at=spec.evaluate_at[:1])
+        return replace(spec, gradient_noise=trial.role == "baseline")
 
     def spec_for(self, layout: Layout, learning_rate: float, seed: int, settings: Settings = _RECIPE) -> TrialSpec:
         # The warm-up does not move the evaluations, so that all trials of one length have the same curve points.

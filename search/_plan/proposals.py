@@ -42,7 +42,7 @@ def recipe_proposals(plan: Plan, trials: Sequence[Trial], *, thorough: bool) -> 
     if confirmation.is_closed and not thorough:
         return iter(())
     # Until a finalist fails, the noise of the baseline's reruns must not reopen the search.
-    if not confirmation.failed():
+    if not confirmation.failed() and any(trial.role == "confirm" for trial in trials):
         ranking = plan.confirmation([trial for trial in trials if trial.role != "confirm"])[0]
     searched = [trial for trial in trials if trial.role != "confirm" and not trial.params]
     strategy = SearchStrategy(

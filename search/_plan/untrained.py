@@ -37,8 +37,8 @@ def reason_to_train_nothing(plan: Plan, trials: Sequence[Trial]) -> str | None:
     pace, agenda, goal = plan.pace(), plan.agenda(), plan.sweep.goal
     images = round(plan.schedule.images * plan.space.usual_length(goal))
     cheapest = min(agenda.rivals or [agenda.baseline], key=lambda layout: layout.gpus * pace.trial_s(layout, images))
-    least = replace(agenda, controls=[] if goal.target else [agenda.baseline], rivals=[cheapest], search_trials=1)
-    least = replace(least, seeds=0 if goal.target else least.seeds, finalists=1)
+    least = replace(agenda, controls=[agenda.baseline] * plan.trains_baseline, rivals=[cheapest], search_trials=1)
+    least = replace(least, seeds=least.seeds * plan.trains_baseline, finalists=1)
     if (gpu_s := least.total_s(pace, images, per_gpu=True)) <= left:
         return None
     return f"The budget has no room to judge a trial, so nothing is trained: {raise_for(gpu_s)}."

@@ -6,9 +6,9 @@ from dataclasses import replace
 from statistics import fmean, geometric_mean
 
 from search._core.trial import UNSETTLED, Trial
-from search._policy.intervals import Difference
+from search._policy.intervals import Difference, DifferenceFromOneRun
 from search._policy.ranking import Ranking, Workload, has_learned, project_alone
-from search._policy.verdict import Comparison
+from search._policy.verdict import USUAL_DEVIATION, Comparison
 
 
 def compare(
@@ -34,13 +34,15 @@ def compare(
         return None
     sound = list(filter(has_learned, reruns))
     ours, theirs = ([trial for trial in sound if trial.rerun_of == side.id] for side in (finalist, reference))
-    is_profiled = reference.status == "profiled"
+    is_profiled, scored = reference.status == "profiled", ranking.stand_in or reference
 
     def accuracy(read: Callable[[Trial], float | None], target: float | None) -> Difference | None:
         first, second = (_values(read, side) for side in (ours, [reference] * counts_first_run + theirs))
         if not first or (against := target if is_profiled else second or None) is None:
             return None
         difference = Difference.of(first, against)
+        if ranking.stand_in and not isinstance(against, list):  # Unlike a target, its score is partly luck.
+            difference = DifferenceFromOneRun.between(first, against, USUAL_DEVIATION * ranking.unit)
         level = fmean(first) - difference.value
         return replace(
             difference, confidence=confidence, bounds=(-level, 1 - level) if goal.score.is_map else difference.bounds
@@ -66,6 +68,7 @@ def compare(
     spare = Difference.of([-math.log(each) for each in times], -math.log(limit)) if limit and times else None
     return Comparison(
         reference=reference,
+        fallback=ranking.fallback,
         finalist=finalist,
         goal=goal,
         allowed_drop=ranking.allowed_drop,
@@ -84,7 +87,7 @@ def compare(
         log_spare_time=spare and replace(spare, confidence=confidence),
         is_reference_late=ranking.is_late(reference),
         metric_delta=accuracy(goal.score.measured, level),
-        map50_delta=accuracy(lambda trial: trial.map50, level if goal.metric == "map50" else reference.map50),
+        map50_delta=accuracy(lambda trial: trial.map50, level if goal.metric == "map50" else scored.map50),
         test_map50_delta=accuracy(lambda trial: trial.test_map50, None),
     )
 

@@ -38,7 +38,7 @@ class Confirmation:
         self._reruns = [trial for trial in trials if trial.role == "confirm"]
         self._done = {(trial.rerun_of, trial.seed) for trial in self._reruns}
         learned = [trial for trial in trials if trial.role != "confirm" and has_learned(trial)]
-        rivals = [trial for trial in learned if trial is not self._reference]
+        rivals = [trial for trial in learned if trial is not self._reference and trial is not ranking.stand_in]
         self._rivals = sorted(rivals, key=lambda trial: (self._cost(trial), not trial.is_portable, -self._score(trial)))
         begun = {name for name, _ in self._done}
         self._begun = [trial for trial in self._rivals if trial.id in begun]
@@ -105,7 +105,7 @@ class Confirmation:
         return self._due(self.sure_gain) if self.sure_gain else []
 
     def clear_winner(self) -> Trial | None:
-        """Returns the best finalist whose one run is enough to recommend it, or else the reference.
+        """Returns the best finalist whose one run is enough to recommend it, or else the ranking's `fallback`.
 
         That run must have passed by more than luck explains. The sure gain was not picked for its score, and need only
         pass.
@@ -113,8 +113,7 @@ class Confirmation:
         clear = self._clear_finalists()
         if (sure := self.sure_gain) and (self._passes(sure) or self._is_same_training(sure)):
             clear.append(sure)
-        standing = [self._reference] if self._reference and not self._ranking.is_late(self._reference) else []
-        return min([*clear, *standing], key=self._cost, default=None)
+        return min([*clear, *filter(None, [self._ranking.fallback])], key=self._cost, default=None)
 
     def verdict(self) -> Verdict | None:
         """Returns the verdict so far, or None if no finalist's rerun has a result yet."""
@@ -136,6 +135,7 @@ class Confirmation:
             if not self._ranking.is_late(trial)
             if all(self._score(trial) > self._score(other) for other in failed if _casts_doubt_on(other, trial))
             if self._seeds.is_fixed or self._is_within_reach(trial)
+            if not (stand_in := self._ranking.stand_in) or TIE * self._cost(trial) < self._cost(stand_in)
         ]
         eligible = without_timing_luck(eligible, self._ranking)
         cheaper = eligible if goal.optimize == "map" else list(filter(self._seems_cheaper, eligible))
@@ -174,6 +174,8 @@ class Confirmation:
     def _is_sure_gain(self, trial: Trial) -> bool:
         reference = self._reference
         if not reference or self._seeds.is_fixed or self._goal.optimize == "map" or math.isinf(self._cost(reference)):
+            return False
+        if self._ranking.stand_in:  # That was the sure gain.
             return False
         is_fit = math.isfinite(self._cost(trial)) and not (trial.exceeds_memory_limit or self._ranking.is_late(trial))
         return is_fit and keeps_the_updates(trial, reference) and self._is_within_reach(trial)

@@ -52,7 +52,8 @@ def payback(cost: Projection, ranking: Ranking, verdict: Verdict | None, goal: G
     if reference.has_disturbed_profile:
         return None
     ours, theirs = (getattr(ranking.projections.get(trial.id), goal.optimize, None) for trial in (best, reference))
-    if verdict and (gain := verdict.deciding.log_gain) and (theirs_rerun := verdict.deciding.reference_cost):
+    rerun = verdict.deciding if verdict and verdict.deciding.finalist is best else None
+    if rerun and (gain := rerun.log_gain) and (theirs_rerun := rerun.reference_cost):
         if (interval := gain.interval()) and interval[0] <= 0:
             return None
         ours, theirs = theirs_rerun / math.exp(gain.value), theirs_rerun

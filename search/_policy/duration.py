@@ -48,11 +48,14 @@ class Pace:
         )
         eval_s = median_low(timed or [each.predicted_eval_s for each in profiles if each.predicted_eval_s] or [0.0])
         starts = [trial.start_up_s + _slow_start_s(trial) for trial in trials if trial.start_up_s]
-        starts = starts or [each.start_up_s for each in profiles]
+        profiled = [each.start_up_s for each in profiles]
+        # The first trial starts in new processes, so until there is a second, the profiles may know better.
+        warm = [starts] if len(starts) > 1 else [starts, profiled]
+        starts = starts or profiled
         return cls(
             images_per_s=lambda layout: speeds.get(layout) or perf_model.images_per_s(layout) or math.inf,
             eval_s=eval_s,
-            warm_start_s=median(starts or [0.0]),
+            warm_start_s=min(map(median, filter(None, warm)), default=0.0),
             # A new process also selects its kernels during its first evaluation, which is therefore the slowest.
             cold_start_s=max(starts, default=0.0) + max(timed, default=eval_s) - eval_s,
             evaluation_period=evaluation_period,
@@ -90,7 +93,7 @@ class Pace:
 
     def repeat_s(self, trial: Trial, images: int) -> float:
         """Returns the seconds that a rerun of `trial` would take, at the trial's own speed if it has one."""
-        return self._seconds(self.cold_start_s, images, self._speed_of(trial), self._evaluations_in(images))
+        return self._seconds(self.warm_start_s, images, self._speed_of(trial), self._evaluations_in(images))
 
     def elapsed_s(self, trial: Trial) -> float:
         """Returns the seconds that `trial` has run, without any time for which it was interrupted."""
@@ -140,7 +143,7 @@ class Agenda:
 
     def reruns_s(self, pace: Pace, images: int, *, per_gpu: bool = False) -> float:
         theirs = _mean_trial_s(pace, [self.baseline], images, per_gpu, cold=True)
-        cold = any(layout.gpus != self.baseline.gpus for layout in self.rivals)
+        cold = any(is_rerun_cold(layout, self.baseline) for layout in self.rivals if layout != self.baseline)
         ours = _mean_trial_s(pace, self.rivals, images * self.slowdowns[1], per_gpu, cold)
         return self.baseline_seeds * theirs + self.seeds * self.finalists * ours if self.rivals else 0
 
@@ -160,6 +163,11 @@ class Agenda:
             if whole > fixed and (images := int(most * (seconds - fixed) / (whole - fixed))) >= fewest:
                 return images if count == self.search_trials else fewest
         return fewest
+
+
+def is_rerun_cold(layout: Layout, baseline: Layout) -> bool:
+    """True if a rerun may need new processes. The baseline gets its own, and so does each GPU count."""
+    return layout == baseline or layout.gpus != baseline.gpus
 
 
 def usual_search_trials(optimizers: int) -> int:

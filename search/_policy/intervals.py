@@ -1,9 +1,9 @@
-"""Computes Welch's confidence interval for a difference of means, which does not assume equal variances."""
+"""Computes confidence intervals for a difference of means. Between two samples they are Welch's."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import NormalDist, fmean, variance
 from typing import Self
 
 from search._policy.seeds import CONFIDENCE
@@ -57,3 +57,28 @@ class Difference:
         """Returns 1 if the interval lies above `limit`, -1 if it lies below, and otherwise 0."""
         low, high = self.interval(count) or (-math.inf, math.inf)
         return (low > limit) - (high < limit)
+
+
+@dataclass(frozen=True)
+class DifferenceFromOneRun(Difference):
+    """A sample's mean minus one run, which is taken to vary between seeds as much as the sample does.
+
+    A few runs may agree by chance, and say nothing about that other run's luck. So the interval is never narrower than
+    it would be with a known deviation of `least_deviation`.
+    """
+
+    least_deviation: float = 0
+
+    @classmethod
+    def between(cls, sample: Sequence[float], run: float, least_deviation: float) -> Self:
+        variances = (variance(sample),) * 2 if len(sample) > 1 else None
+        return cls(fmean(sample) - run, variances, (len(sample), 1), least_deviation=least_deviation)
+
+    def margin(self, risk: float, count: int | None = None) -> float | None:
+        from scipy.special import stdtrit
+
+        if self.variances is None:
+            return None
+        n = count or self.counts[0]
+        measured = float(stdtrit(n - 1, 1 - risk)) * math.sqrt(self.variances[0])
+        return max(measured, NormalDist().inv_cdf(1 - risk) * self.least_deviation) * math.sqrt(1 + 1 / n)

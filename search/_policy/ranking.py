@@ -9,6 +9,7 @@ from statistics import fmean, median, median_low
 
 from search._core.config import Goal
 from search._core.trial import SpeedKey, Trial
+from search._policy.space import keeps_the_updates
 
 LEAST_MAP50 = 0.05
 """A trial whose mAP@0.5 is below this counts as having learned nothing."""
@@ -63,8 +64,16 @@ class Ranking:
     reference: Trial | None
     """The trial that the others must beat: the baseline, or if that failed the best of its kind."""
     level: float
-    """The score that the others must come near: `goal.target`, or else the mean of all the reference's runs."""
+    """The score that the others must come near: `goal.target`, the stand-in's, or the mean of the reference's runs."""
+    stand_in: Trial | None = None
+    """The sure gain, if it was trained in place of the baseline."""
     best: Trial | None = None
+
+    @property
+    def fallback(self) -> Trial | None:
+        """The trial that wins if no other holds up: the stand-in or else the reference, if it keeps the limits."""
+        standing = [self.stand_in] if self.stand_in and not self.stand_in.exceeds_memory_limit else []
+        return next((each for each in (*standing, self.reference) if each and not self.is_late(each)), None)
 
     @property
     def unit(self) -> float:
@@ -210,10 +219,13 @@ def choose(trials: Sequence[Trial], projections: dict[str, Projection], goal: Go
 
     reference = max([*untrained, *learned], key=fitness_as_reference, default=None)
     runs = [reference, *(t for t in trials if t.rerun_of == reference.id and has_learned(t))] if reference else []
+    wants_stand_in = bool(untrained) and goal.target is None
+    stand_in = next((t for t in learned if keeps_the_updates(t, trials[0])), None) if wants_stand_in else None
+    runs = [stand_in] if stand_in else runs
     level = goal.limit or fmean(map(goal.score, runs)) if runs else 0
     if not (goal.score.is_map or (runs and math.isfinite(level))):  # Any score so far gives the metric's scale.
         level = goal.limit or max((x for x in map(goal.score.measured, trials) if x is not None), default=0)
-    ranking = Ranking(goal=goal, projections=projections, reference=reference, level=level)
+    ranking = Ranking(goal=goal, projections=projections, reference=reference, level=level, stand_in=stand_in)
 
     def value(trial: Trial) -> float | None:
         return -level if goal.optimize == "map" and trial is reference else objective(trial, projections, goal)

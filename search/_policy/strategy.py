@@ -129,15 +129,17 @@ class _Track:
         recipes: dict[Layout, float] = defaultdict(float)
         for trial in self._search.trials:
             if trial.is_portable and trial.status == "finished" and trial.length_factor == self._length:
-                recipes[trial.layout] = max(recipes[trial.layout], self._score(trial))
+                recipes[trial.layout] = max(recipes[trial.layout], self._search.ranking.scaled_score(trial))
         gaps = [theirs - ours for layout, theirs in recipes.items() if (ours := self._best(layout)) is not None]
         return bool(gaps) and min(gaps) > max(_CLEAR_GAP, self._tolerance)
 
     def needed(self) -> Iterator[Candidate]:
         """Yields the candidates that must be trained before this optimizer's best trial is known."""
-        if self._probe and not self._own:
-            yield from filter(None, [self._propose(*self._probe, closely=False)])
-            return
+        if self._probes and not self._own:
+            first = [each for probe in self._probes if (each := self._propose(*probe, closely=False))]
+            yield from first
+            if first:
+                return
         is_done = True
         for layout in () if self._follows_the_model else self._in_question():
             running = any(trial.status == "running" for trial in self._of[layout])
@@ -157,28 +159,37 @@ class _Track:
                 yield candidate
 
     @cached_property
-    def _probe(self) -> tuple[Layout, float] | None:
-        """The layout and length of a short first trial, for an optimizer that often needs far fewer images."""
+    def _probes(self) -> list[tuple[Layout, float]]:
+        """The layouts and lengths of a short first trial, for an optimizer that often needs far fewer images.
+
+        There are several if the budget may have no room for the first. Only one of them is trained.
+        """
         search, space = self._search, self._search.space
         if self._optimizer == "recipe" or self._thorough or self._goal.optimize == "map" or not space.start:
-            return None
-        if (length := min(space.lengths, key=lambda each: abs(each - _PROBE_LENGTH))) >= self._length:
-            return None
-        largest = length * space.start.images / _PROBE_UPDATES
-        usable = (x for x in self._shortlist if x in space.layouts and search.is_in_time(x, length))
-        return next(((layout, length) for layout in usable if layout.global_batch <= largest), None)
+            return []
+        longest = min(space.lengths, key=lambda each: abs(each - _PROBE_LENGTH))
+        if longest >= 1 or len(space.lengths) == 1:
+            return []
+        probes = []
+        for length in (each for each in space.lengths if min(longest, self._length) <= each <= longest):
+            largest = length * space.start.images / _PROBE_UPDATES
+            usable = (x for x in self._shortlist if x in space.layouts and search.is_in_time(x, length))
+            probes += [(layout, length) for layout in usable if layout.global_batch <= largest][:1]
+        return probes
 
     @property
     def _follows_the_model(self) -> bool:
-        """True if the short first trial has passed clearly, or may yet. `LengthSearch` then chooses all the others."""
+        """True if `LengthSearch` chooses all trials after the short first one.
+
+        It does if that has passed clearly or may yet, or if it was longer than the budget allows the others to be.
+        """
         is_baseline_running = bool(self._baseline and self._baseline.status == "running")
-        return bool(self._probe) and any(
-            (trial in self._passed and not self._search.may_have_converged)
-            or trial.status == "running"
-            or is_baseline_running
-            for trial in self._own[:1]
-            if trial.length_factor < self._length
-        )
+        if not (self._probes and self._own):
+            return False
+        if (first := self._own[0]).length_factor >= self._length:
+            return first.length_factor > self._length and first.status in ("running", "finished")
+        has_passed = first in self._passed and not self._search.may_have_converged
+        return has_passed or first.status == "running" or is_baseline_running
 
     def _could_win(self, layout: Layout) -> bool:
         """False if the layout costs too much at any length. Where the baseline is a leader, it ends the search."""
@@ -271,10 +282,8 @@ class _Track:
         return next((layout for layout in self._shortlist if (self._best(layout) or 0) >= self._needed), None)
 
     def _best(self, layout: Layout) -> float | None:
-        return max((self._score(t) for t in self._of[layout] if t.status in ("finished", "profiled")), default=None)
-
-    def _score(self, trial: Trial) -> float:
-        return self._search.ranking.scaled_score(trial)
+        scored = (trial for trial in self._of[layout] if trial.status in ("finished", "profiled"))
+        return max(map(self._search.ranking.scaled_score, scored), default=None)
 
     def _next(self, layout: Layout) -> Candidate | None:
         """Returns the layout's next candidate, or None once it has been given up or has nothing left to try."""

@@ -29,6 +29,8 @@ class Comparison:
     """
 
     reference: Trial
+    fallback: Trial | None
+    """What wins if no finalist does."""
     finalist: Trial
     goal: Goal
     allowed_drop: float
@@ -182,9 +184,7 @@ class Verdict:
     @property
     def winner(self) -> Trial | None:
         """None if the finalists have failed, and the reference takes longer than `goal.max_train_time`."""
-        if (deciding := self.deciding).is_likely:
-            return deciding.finalist
-        return None if deciding.is_reference_late else deciding.reference
+        return self.deciding.finalist if self.deciding.is_likely else self.deciding.fallback
 
     def figures(self) -> dict[str, Any]:
         about = {

@@ -33,6 +33,8 @@ class Job:
     Another layout that ran before in the same process can slow a small micro-batch by 10%. In the reference's reruns
     that would overstate the speed-up. In a finalist's it can only understate it, so those take any workers.
     """
+    runs_ahead: bool
+    """True for the winner's training. It is never pruned, so it need not wait while the driver saves weights."""
 
 
 class Envelope:
@@ -64,7 +66,8 @@ class TrialTrainable(tune.Trainable):
         assert group
         if self._job.reruns_reference and self._workers.has_run_other_than(self._job.spec, self._job.trainer):
             self._workers.stop()
-        self._reports = self._workers.train(group, self._job.spec, self._job.trainer, self._job.checkpoint)
+        job = self._job
+        self._reports = self._workers.train(group, job.spec, job.trainer, job.checkpoint, runs_ahead=job.runs_ahead)
         return True
 
     def step(self) -> dict[str, Any]:

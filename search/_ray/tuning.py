@@ -143,7 +143,8 @@ class _Bridge:
         spec, reference = self._controller.spec_of(trial), self._reference() if trial.role == "confirm" else None
         reruns_reference = reference is not None and trial.rerun_of == reference.id
         trainer = self._shipper.packed(spec.settings.params)
-        return {"job": Job(trial.id, spec, trainer, trial.device, bundle, one_node, checkpoint, reruns_reference)}
+        uses = {"reruns_reference": reruns_reference, "runs_ahead": trial.role == "train"}
+        return {"job": Job(trial.id, spec, trainer, trial.device, bundle, one_node, checkpoint, **uses)}
 
     def receive(self, attempt: TuneTrial, content: Any) -> bool:
         """Passes an attempt's report to the controller, and returns True if Tune should run another step of it."""

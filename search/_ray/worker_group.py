@@ -18,7 +18,7 @@ from search._plan.plan import Plan
 from search._ray.file_fetcher import FileFetcher
 from search._ray.trainer_shipping import ShippedTrainer
 from search._ray.worker import Placement, SharedGpuOutOfMemory, Worker
-from trainers._api.messages import Device, Heartbeat, Layout, Report, Scope, TrialSpec
+from trainers._api.messages import Device, Evaluated, Heartbeat, Layout, Report, Scope, TrialSpec
 from trainers._api.params import Params
 from trainers._api.settings import Optimizer
 from trainers._api.trainer import ProgramError, Trainer
@@ -81,11 +81,18 @@ class WorkerGroup:
         return bool(self._trained - {_speed_key(spec, trainer)})
 
     def train(
-        self, group: PlacementGroup, spec: TrialSpec, trainer: ShippedTrainer | None, checkpoint: str | None
+        self,
+        group: PlacementGroup,
+        spec: TrialSpec,
+        trainer: ShippedTrainer | None,
+        checkpoint: str | None,
+        *,
+        runs_ahead: bool = False,
     ) -> Iterator[Report]:
         """Runs a trial and yields rank 0's reports. The caller must stop iterating after the final report.
 
-        `trainer` is that of the spec's params, if it has any. `checkpoint` is a path on the driver's node.
+        `trainer` is that of the spec's params, if it has any. `checkpoint` is a path on the driver's node. With
+        `runs_ahead`, the workers train on while the caller handles an evaluation, so it must not stop the trial there.
         """
 
         def begin() -> list[Any]:
@@ -96,7 +103,7 @@ class WorkerGroup:
         yield from self._begin(group, trainer, begin)
         patience_s = self._start_up_s
         while True:
-            yield from self._advance(patience_s)
+            yield from self._advance(patience_s, runs_ahead=runs_ahead)
             patience_s = self._worker_config.stall_timeout_s
 
     def profile(
@@ -143,11 +150,13 @@ class WorkerGroup:
             _get_all([worker.receive.remote(trainer) for worker in self._working], self._start_up_s)
         _get_all(begin(), self._start_up_s)
 
-    def _advance(self, patience_s: float) -> Iterator[Report]:
+    def _advance(self, patience_s: float, *, runs_ahead: bool = False) -> Iterator[Report]:
         """Yields rank 0's reports up to the next evaluation. A heartbeat may ask for extra time for a slow step."""
         generators = [worker.advance.remote() for worker in self._working]
         while reports := _next_of(generators, patience_s):
-            yield (report := reports[0])
+            if isinstance(report := reports[0], Evaluated) and runs_ahead:
+                generators = [worker.advance.remote() for worker in self._working]
+            yield report
             quiet_s = report.quiet_s if isinstance(report, Heartbeat) else None
             patience_s = self._worker_config.stall_timeout_s if quiet_s is None else self._start_up_s + quiet_s
 

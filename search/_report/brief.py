@@ -13,7 +13,7 @@ from search._core.published import params_of
 from search._core.setting_names import changed_settings, param_value, setting_title, setting_value
 from search._core.trial import Trial
 from search._policy.time_left import planned_images
-from search._report.headline import headline, reference_name
+from search._report.headline import headline, reference_name, scorer_name
 from search._report.losers import rerun_failure
 from search._report.view import View
 
@@ -90,7 +90,7 @@ def _discussed(view: View, text: str) -> list[Trial]:
     """If no challenger is among them, the most accurate one is added, to show why the baseline stands."""
     named = set(re.findall(r"\bt\d{3,}\b", text))
     named |= {each["finalist"] for each in view.verdict["finalists"]} if view.verdict else set()
-    named |= {trial.id for trial in (*view.featured, view.ranking.reference) if trial}
+    named |= {trial.id for trial in (*view.featured, view.ranking.reference, view.ranking.stand_in) if trial}
     searched = [trial for trial in view.trials if trial.role == "search" and trial.status == "finished"]
     if searched and named.isdisjoint(trial.id for trial in searched):
         named.add(max(searched, key=view.goal.score).id)
@@ -169,8 +169,9 @@ def _single_run_figures(view: View, best: Trial) -> list[Figure]:
         figures.append(Figure(f"Predicted {name}", COSTS[cost](ours), note))
     if best.status != "profiled":
         score, needed = view.goal.score, view.ranking.needed(best.length_factor)
-        notes = [f"{'target' if view.goal.target else 'baseline'} {score.text(view.ranking.level)}"] * bool(baseline)
-        notes += [f"needed {score.text(needed)}"] * bool(baseline and math.isfinite(needed))
+        is_judged = bool(baseline) and best is not view.ranking.stand_in
+        notes = [f"{scorer_name(view.ranking).removeprefix('the ')} {score.text(view.ranking.level)}"] * is_judged
+        notes += [f"needed {score.text(needed)}"] * (is_judged and math.isfinite(needed))
         figures.append(Figure(score.label, score.number(view.mean_score(best) or 0), ", ".join(notes)))
     note = f"baseline {rounded(view.timings.speed(baseline))}" if baseline else ""
     return [*figures, Figure("Images/s", rounded(view.timings.speed(best)), note)]
@@ -217,9 +218,8 @@ def goal_of(view: View) -> str:
     higher, least, below = ("higher", "least", "below") if goal.score.sign > 0 else ("lower", "most", "above")
     if goal.optimize == "map":
         return f"a {higher} {goal.score.label}{within}"
-    reference = "target" if goal.target else "baseline"
     drop = "1%" if not goal.score.is_map and goal.max_drop is None else f"{view.ranking.tolerance:g}"
-    limit = f"at {least} {goal.target:g}" if goal.limit else f"at most {drop} {below} the {reference}'s"
+    limit = f"at {least} {goal.target:g}" if goal.limit else f"at most {drop} {below} {scorer_name(view.ranking)}'s"
     return f"less {view.cost[1]}, with {goal.score.label} {limit}{within}"
 
 

@@ -60,8 +60,9 @@ def headline(
         return f"The baseline wins: no finished trial {rival}."
     if reference.role != "baseline":
         return f"{best.id} wins with {score_of(best, goal)}."
-    level = goal.score.text(ranking.level)
-    accuracy = f"{score_of(best, goal)} against the {'target' if goal.target else 'baseline'}'s {level}"
+    accuracy = score_of(best, goal)
+    if best is not ranking.stand_in:
+        accuracy += f" against {scorer_name(ranking)}'s {goal.score.text(ranking.level)}"
     ours, theirs = (objective(trial, ranking.projections, goal) for trial in (best, reference))
     if goal.optimize == "map" or not ours or not theirs or reference.has_disturbed_profile:
         return f"{best.id} wins with {accuracy}."
@@ -85,8 +86,14 @@ def reference_name(reference: Trial) -> str:
     return "the baseline" if reference.role == "baseline" else reference.id
 
 
+def scorer_name(ranking: Ranking) -> str:
+    """Names what the score that a winner needs comes from."""
+    return ranking.stand_in.id if ranking.stand_in else "the target" if ranking.goal.target else "the baseline"
+
+
 def _after_reruns(verdict: Mapping[str, Any], reference: Trial) -> str:
-    finalist, name = verdict["finalist"], reference_name(reference)
+    finalist = verdict["finalist"]
+    name = reference_name(reference) if verdict["winner"] == reference.id else verdict["winner"]
     if verdict["status"] == "confirmed":
         return f"Confirmed: {finalist} wins."
     if verdict["winner"] == finalist:

@@ -52,7 +52,7 @@ def rerun_failure(rerun: Trial) -> str:
 
 def _beaten_reference(view: View, trial: Trial) -> str | None:
     """Says how the winner's reruns beat this trial's, if this trial is the reference."""
-    if not view.verdict or trial.id != view.verdict["baseline"]:
+    if not view.verdict or trial.id != view.verdict["baseline"] or view.best is not view.subject:
         return None
     if broken := [rerun for rerun in view.broken(trial.id) if rerun.status != "oom"]:
         return f"a rerun {rerun_failure(broken[0])}"

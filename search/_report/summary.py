@@ -63,6 +63,11 @@ class SweepSummary:
         plan, best = self.plan, self.ranking.best
         if reason := self.trials and reason_to_train_nothing(plan, self.trials):
             return reason
+        if plan.has_stand_in and not self.ranking.stand_in:
+            return (
+                "Unsettled, so the baseline stands: the trial that was to train in its place gave no usable score. "
+                "Raise budget.trainings or set goal.target, and add --fresh."
+            )
         if self.verdict or not best:
             return None
         if plan.rescoring and self.has_reruns_due:
@@ -71,7 +76,7 @@ class SweepSummary:
                 "no room for new reruns."
             )
         passed = plan.confirmation(self.trials)[0].best
-        if best is not self.ranking.reference or not passed or passed is best:
+        if best not in (self.ranking.reference, self.ranking.stand_in) or not passed or passed is best:
             return None
         if self.has_reruns_due:
             return (

@@ -8,7 +8,7 @@ from search._policy.intervals import Difference
 from search._policy.seeds import CONFIDENCE
 from search._policy.verdict import MOST_SEEDS, Comparison, Verdict
 from search._report.caveats import dropped_counts
-from search._report.headline import FAILURES, headline, incomparable, measure_name, reference_name
+from search._report.headline import FAILURES, headline, incomparable, measure_name, reference_name, score_of
 from search._report.summary import SweepSummary
 
 
@@ -72,6 +72,11 @@ def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
         yield (
             f"The reference is {what}: goal.target, with {goal.score.label} {goal.score.text(summary.ranking.level)}. "
             "The baseline was not trained, and its time is predicted from a profile."
+        )
+    if stand_in := summary.ranking.stand_in:
+        yield (
+            f"To keep budget.trainings, the baseline was only profiled. {stand_in.id} trained once in its place, with "
+            f"the recipe's batch, rate and length on a faster layout. Its {score_of(stand_in, goal)} is the reference."
         )
     if reference.has_disturbed_profile:
         yield "The gain is unknown, since another process was busy during the baseline's profile. Run again to time it."

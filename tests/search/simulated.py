@@ -40,7 +40,7 @@ def swept(plan, speed, map50, earlier=(), clock=None, target=None, more=lambda t
     `target` is the score of the weights that `goal.target` names, and `more` gives a trial's further measurements.
     """
     database = SimpleNamespace(trials=list(earlier), state={}, trial=None)
-    if not earlier and (plan.sweep.goal.target or reason_to_train_nothing(plan, ())):
+    if not earlier and (not plan.trains_baseline or reason_to_train_nothing(plan, ())):
         database.trials.append(profiled_baseline(plan, target and Score(target, target / 2, ())))
     queue = TrialQueue(plan, database)
     while trial := queue.take([]):

@@ -27,6 +27,8 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
 
     search_s, reruns_s = agenda.search_s(pace, images), agenda.reruns_s(pace, images)
     gpu_s = agenda.search_s(pace, images, per_gpu=True) + agenda.reruns_s(pace, images, per_gpu=True)
+    if first := _sure_gain_first(plan) if not futile else None:
+        search_s, gpu_s = search_s + first[0], gpu_s + first[1]
     gpu_s += sum(each.gpus * each.wall_s for each in perf_model.every)
     price, training_s = plan.sweep.goal.price_per_gpu_hour, plan.training_s()
     time_s, limit = profiling_s + search_s + reruns_s + CLOSING_S, plan.sweep.budget.time
@@ -42,7 +44,7 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
         "largest_micro_batch": perf_model.largest_micro_batch,
         "layouts": [row_of(plan, layout) | {"fate": fate(layout)} for layout in sorted(plan.layouts)],
         "sweep": {
-            "trials": len(agenda.controls) + agenda.search_trials,
+            "trials": len(agenda.controls) + bool(first) + agenda.search_trials,
             "reruns": agenda.baseline_seeds + agenda.finalists * agenda.seeds,
             "predicted_trainings": training_s and gpu_s / (training_s * plan.baseline.layout.gpus),
             "predicted_time_s": time_s,
@@ -56,7 +58,15 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
 
 
 def _usual_images(plan: Plan) -> int:
-    return round(plan.schedule.images * (plan.space.usual_length(plan.sweep.goal) if plan.sweep.goal.target else 1))
+    return round(plan.schedule.images * (1 if plan.trains_baseline else plan.space.usual_length(plan.sweep.goal)))
+
+
+def _sure_gain_first(plan: Plan) -> tuple[float, float] | None:
+    """Returns the seconds and GPU-seconds of the sure gain, where it is the first trial and has the whole length."""
+    if plan.trains_baseline or plan.sweep.budget.is_thorough or not (sure := plan.sure_gain(())):
+        return None
+    seconds, left = plan.pace().trial_s(sure.layout, plan.schedule.images), plan.gpu_s_left(())
+    return (seconds, sure.layout.gpus * seconds) if left is None or sure.layout.gpus * seconds <= left else None
 
 
 def _within_budget(plan: Plan, *, is_futile: bool) -> Agenda:
@@ -66,9 +76,11 @@ def _within_budget(plan: Plan, *, is_futile: bool) -> Agenda:
         return replace(agenda, controls=[], search_trials=0, seeds=0, baseline_seeds=0)
     if left is None:
         return agenda
+    left -= first[1] if (first := _sure_gain_first(plan)) else 0
     smaller = [replace(agenda, finalists=1, search_trials=count) for count in range(agenda.search_trials, 0, -1)]
     last = smaller[-1] if smaller else agenda
     smaller += [replace(last, seeds=count) for count in reversed(range(agenda.seeds))]
+    smaller += [replace(last, search_trials=0, seeds=0)] * bool(first)
     pace, images = plan.pace(), _usual_images(plan)
     options = [agenda, *smaller]
     return next((each for each in options if each.total_s(pace, images, per_gpu=True) <= left), options[-1])

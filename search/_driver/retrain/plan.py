@@ -94,6 +94,7 @@ def narrowed(inputs: Inputs, winner: Winner, earlier: SweepState | None) -> tupl
         "profiles": [],
         "fitted_images": None,
         "fitted_length": None,
+        "has_stand_in": False,
         "rescoring": None,
         "sweep": state["sweep"] | {"cpus_per_gpu": cpus},
     }

@@ -51,6 +51,8 @@ def show_cost(plan: Plan) -> None:
         )
     if plan.fitted_images:
         say(f"To keep {plan.limiting_key}: {planned_trials(plan)}")
+    if plan.has_stand_in:
+        say("The baseline is not trained. The recipe trains once on a faster layout, and that sets the score to reach")
 
 
 def planned_cost(plan: Plan) -> str:

@@ -1,0 +1,122 @@
+"""A budget of one training, of which the sure gain takes half and stands in for the baseline."""
+
+import math
+import random
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+from search._driver.dry_run.forecast import forecast
+from search._plan.build import make_plan
+from search._plan.metadata import describe_plan
+from search._policy.intervals import DifferenceFromOneRun
+from search._report.summary_text import explain
+from tests.search.builders import plan_of
+from tests.search.policy.test_frugality import speed
+from tests.search.simulated import profiled_plan, swept
+from tests.support import demo_text
+
+CFG = demo_text(batch=64, subdivisions=4, max_batches=19200, burn_in=400, steps="15360,17280")
+
+
+def plan_for(tmp_path, text="", budget="trainings: 1", cfg=CFG, gpus=1):
+    return profiled_plan(plan_of(tmp_path, f"budget: {{{budget}}}\n{text}", cfg=cfg, gpus=gpus), speed)
+
+
+def muon_ahead_by(lead):
+    """Muon is `lead` ahead at half the length, and loses by fewer images as it does on HIT-UAV."""
+
+    def map50(trial):
+        length = math.log2(trial.length_factor)
+        if trial.optimizer == "muon":
+            return 0.74 + lead + np.interp(length, [-2, -1, 0], [-0.018, 0, 0.005])
+        return 0.74 + 0.03 * length
+
+    return map50
+
+
+def test_a_shorter_training_wins_against_a_whole_one_within_the_budget(tmp_path):
+    summary = swept(plan_for(tmp_path), speed, muon_ahead_by(0.02))
+    baseline, stand_in, *others = summary.trials
+    assert (baseline.status, stand_in.images_seen, stand_in.global_batch) == ("profiled", 19200 * 64, 64)
+    assert (summary.ranking.stand_in, summary.ranking.level) == (stand_in, 0.74)
+    assert (summary.ranking.best.optimizer, summary.ranking.best.length_factor) == ("muon", 0.35)
+    assert [each.rerun_of for each in others] == [None, summary.ranking.best.id]
+    assert summary.spent_trainings <= 1
+    assert f"{stand_in.id} trained once in its place" in explain(summary)
+
+
+@pytest.mark.parametrize("fails_in", ["search", "confirm"])
+def test_the_stand_in_wins_if_nothing_else_holds_up(tmp_path, fails_in):
+    def map50(trial):
+        return muon_ahead_by(-0.03 if trial.role == fails_in else 0.02)(trial)
+
+    summary = swept(plan_for(tmp_path), speed, map50)
+    assert summary.ranking.best is summary.portable is summary.trials[1]
+    assert bool(summary.verdict) == (fails_in == "confirm")
+    assert explain(summary).startswith(("t001 wins: a predicted 58% of", "Inconclusive: t001 is the likeliest winner"))
+    assert all(each.rerun_of != "t001" for each in summary.trials)
+
+
+def test_a_worse_training_seldom_wins_by_the_stand_ins_bad_luck(tmp_path):
+    plan, rng = plan_for(tmp_path), random.Random(0)
+
+    def share(lead, count):
+        def map50(trial):
+            return rng.gauss(0.74 + lead * (trial.id != "t001"), 0.01)
+
+        return fmean(swept(plan, speed, map50).ranking.best.id != "t001" for _ in range(count))
+
+    assert share(-0.02, 60) <= 0.1
+    assert share(0.02, 20) >= 0.75
+
+
+@pytest.mark.parametrize("score", [None, 0.01])
+def test_nothing_is_judged_against_a_stand_in_without_a_score(tmp_path, score):
+    summary = swept(plan_for(tmp_path), speed, lambda trial: score)
+    assert (len(summary.trials), summary.ranking.best.role) == (2, "baseline")
+    assert "gave no usable score" in explain(summary)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"budget": "trainings: 20"},
+        {"budget": "trainings: 0.6"},
+        {"budget": "trainings: 1, confirm_seeds: 3"},
+        {"budget": "trainings: 1, time: 1h"},
+        {"text": "search: {optimizer: recipe}"},
+        {"text": "goal: {optimize: map}"},
+        {"cfg": CFG.replace("subdivisions=4", "subdivisions=1")},
+    ],
+    ids=str,
+)
+def test_elsewhere_the_baseline_is_trained(tmp_path, changes):
+    assert plan_for(tmp_path, **changes).trains_baseline
+
+
+def test_a_higher_budget_adds_reruns_and_keeps_the_reference(tmp_path):
+    plan = plan_for(tmp_path)
+    first = swept(plan, speed, muon_ahead_by(0.03))
+    inputs = plan_of(tmp_path, "budget: {trainings: 20}", cfg=CFG, gpus=1).inputs
+    resumed = replace(make_plan(inputs, plan.hardware, describe_plan(plan)), perf_model=plan.perf_model)
+    second = swept(resumed, speed, muon_ahead_by(0.03), earlier=first.trials)
+    assert (first.verdict.deciding.outcome, second.verdict.deciding.outcome) == ("inconclusive", "confirmed")
+    assert second.trials[:2] == first.trials[:2]
+
+
+def test_the_forecast_counts_the_stand_in(tmp_path):
+    assert 0.8 < forecast(plan_for(tmp_path), 0)["sweep"]["predicted_trainings"] <= 1
+
+
+def test_the_interval_against_one_run_covers_the_truth():
+    rng = random.Random(0)
+
+    def covers(deviation):
+        sample = [rng.gauss(0, deviation) for _ in range(3)]
+        return not DifferenceFromOneRun.between(sample, rng.gauss(0, deviation), 0.01).side_of(0)
+
+    assert 0.93 < fmean(covers(0.05) for _ in range(2000)) < 0.97
+    assert DifferenceFromOneRun.between([0.7] * 3, 0.7, 0.01).interval() == pytest.approx((-0.0226, 0.0226), abs=1e-4)
