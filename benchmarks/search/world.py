@@ -94,7 +94,7 @@ class World:
     def true_map50(self, candidate: Candidate) -> float:
         """Returns the mean mAP@0.5 over the seeds that no search sees.
 
-        A point has none of those only if the search seeds leave no doubt whether it is accurate. They then stand in.
+        A point has none of those only if it cannot win, or if the search seeds leave no doubt. They then stand in.
         """
         rows = self.curves[Point.of(candidate)]
         return fmean(final_map50(rows[seed]) for seed in rows.keys() - set(SEARCH_SEEDS) or rows)
