@@ -161,6 +161,9 @@ def _notes(sweeps: Sequence[_Sweep]) -> Iterator[str]:
         yield "The hardware differs, so the times do not compare the settings alone."
     for each in sweeps:
         images, whole = each.state["sweep"]["budget"]["images"], each.state["workload"]["images"]
+        if each.document["best"] and each.state.get("has_stand_in"):
+            cause = "did not train its baseline, so its change in score is against the recipe on a faster layout"
+            yield f"{each.document['folder']} {cause}."
         if each.document["best"] and images < whole:
             cause = f"shortened its trials to {images:,} of the recipe's {whole:,} images"
             yield f"{each.document['folder']} {cause}, so its score is not that of a whole training."

@@ -125,7 +125,9 @@ class TrialQueue:
         if plan.has_stand_in and not plan.confirmation(trials)[0].stand_in:  # Nothing can be judged without it.
             may_fit_otherwise = all(trial.status in ("profiled", "oom") for trial in trials)
             if may_fit_otherwise and (sure := plan.sure_gain(trials)) and sure.layout.gpus <= self._capacity:
-                yield "search", sure
+                seconds = pace.trial_s(sure.layout, plan.schedule.images)
+                if self._fits(seconds, sure.layout.gpus * seconds):
+                    yield "search", sure
             return
         trials = [trial for trial in trials if trial.origin != "add"]  # Those count against no limit of trials.
         roles = {trial.role for trial in trials if trial.status != "profiled" or not plan.trains_baseline}

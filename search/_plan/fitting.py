@@ -102,6 +102,8 @@ def _affords_only_a_stand_in(plan: Plan) -> bool:
         return False
     if not (sure := plan.sure_gain(())) or plan.baseline.layout not in plan.perf_model.measured:
         return False
+    if sure.layout.micro_batch < plan.baseline.layout.micro_batch:  # Batch norm might then lower the reference.
+        return False
     length = plan.space.lengths[-1] if plan.space.optimizers != ("recipe",) else 1
     return _gpu_s(plan, sure.layout, 1) + _RUNS_AFTER_STAND_IN * _gpu_s(plan, plan.shortlist()[0], length) <= left
 

@@ -34,15 +34,18 @@ def compare(
         return None
     sound = list(filter(has_learned, reruns))
     ours, theirs = ([trial for trial in sound if trial.rerun_of == side.id] for side in (finalist, reference))
-    is_profiled, scored = reference.status == "profiled", ranking.stand_in or reference
+    is_profiled, stand_in = reference.status == "profiled", ranking.stand_in
+    scored = [reference] * counts_first_run + theirs
+    if stand_in:
+        scored = [stand_in, *(trial for trial in all_reruns if trial.rerun_of == stand_in.id and has_learned(trial))]
 
     def accuracy(read: Callable[[Trial], float | None], target: float | None) -> Difference | None:
-        first, second = (_values(read, side) for side in (ours, [reference] * counts_first_run + theirs))
-        if not first or (against := target if is_profiled else second or None) is None:
+        first, second = (_values(read, side) for side in (ours, scored))
+        if not first or (against := target if is_profiled and not stand_in else second or None) is None:
             return None
         difference = Difference.of(first, against)
-        if ranking.stand_in and not isinstance(against, list):  # Unlike a target, its score is partly luck.
-            difference = DifferenceFromOneRun.between(first, against, USUAL_DEVIATION * ranking.unit)
+        if stand_in and len(second) == 1:  # Unlike a target, its score is partly luck.
+            difference = DifferenceFromOneRun.between(first, second[0], USUAL_DEVIATION * ranking.unit)
         level = fmean(first) - difference.value
         return replace(
             difference, confidence=confidence, bounds=(-level, 1 - level) if goal.score.is_map else difference.bounds
@@ -68,7 +71,8 @@ def compare(
     spare = Difference.of([-math.log(each) for each in times], -math.log(limit)) if limit and times else None
     return Comparison(
         reference=reference,
-        fallback=ranking.fallback,
+        fallback=(fallback := ranking.fallback),
+        gain_of_fallback=ranking.gain_of(fallback) if fallback else 1,
         finalist=finalist,
         goal=goal,
         allowed_drop=ranking.allowed_drop,
@@ -87,7 +91,7 @@ def compare(
         log_spare_time=spare and replace(spare, confidence=confidence),
         is_reference_late=ranking.is_late(reference),
         metric_delta=accuracy(goal.score.measured, level),
-        map50_delta=accuracy(lambda trial: trial.map50, level if goal.metric == "map50" else scored.map50),
+        map50_delta=accuracy(lambda trial: trial.map50, level if goal.metric == "map50" else reference.map50),
         test_map50_delta=accuracy(lambda trial: trial.test_map50, None),
     )
 

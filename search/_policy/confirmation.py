@@ -35,6 +35,8 @@ class Confirmation:
         """`splits_exactly` says that more GPUs with the same micro-batch compute the very same update."""
         self._ranking, self._workload, self._seeds, self._splits_exactly = ranking, workload, seeds, splits_exactly
         self._reference, self._goal, self._score = ranking.reference, ranking.goal, ranking.goal.score
+        self._standing = ranking.stand_in if ranking.fallback is ranking.stand_in else None
+        """The stand-in, if it wins unless a cheaper finalist holds up."""
         self._reruns = [trial for trial in trials if trial.role == "confirm"]
         self._done = {(trial.rerun_of, trial.seed) for trial in self._reruns}
         learned = [trial for trial in trials if trial.role != "confirm" and has_learned(trial)]
@@ -135,7 +137,7 @@ class Confirmation:
             if not self._ranking.is_late(trial)
             if all(self._score(trial) > self._score(other) for other in failed if _casts_doubt_on(other, trial))
             if self._seeds.is_fixed or self._is_within_reach(trial)
-            if not (stand_in := self._ranking.stand_in) or TIE * self._cost(trial) < self._cost(stand_in)
+            if not self._standing or TIE * self._cost(trial) < self._cost(self._standing)
         ]
         eligible = without_timing_luck(eligible, self._ranking)
         cheaper = eligible if goal.optimize == "map" else list(filter(self._seems_cheaper, eligible))
@@ -175,7 +177,7 @@ class Confirmation:
         reference = self._reference
         if not reference or self._seeds.is_fixed or self._goal.optimize == "map" or math.isinf(self._cost(reference)):
             return False
-        if self._ranking.stand_in:  # That was the sure gain.
+        if self._standing:  # That was the sure gain.
             return False
         is_fit = math.isfinite(self._cost(trial)) and not (trial.exceeds_memory_limit or self._ranking.is_late(trial))
         return is_fit and keeps_the_updates(trial, reference) and self._is_within_reach(trial)
@@ -233,6 +235,11 @@ class Confirmation:
         assert reference
         is_rerun = reference.status != "profiled"
         rounds = [[(reference, seed - lag)] * (is_rerun and seed - lag in fresh) + [(finalist, seed)] for seed in fresh]
+        if stand_in := self._ranking.stand_in:
+            # It costs the most, so unless the seeds are fixed it is rerun only if the first look settles nothing.
+            first = 1 if self._seeds.is_fixed else self._seeds.looks[0]
+            for pairs, seed in zip(rounds[first:], fresh, strict=False):
+                pairs.insert(0, (stand_in, seed))
         return [pairs[::-1] if index % 2 else pairs for index, pairs in enumerate(rounds)]
 
     def _due(self, finalist: Trial) -> list[tuple[Trial, int]]:

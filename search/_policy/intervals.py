@@ -77,8 +77,8 @@ class DifferenceFromOneRun(Difference):
     def margin(self, risk: float, count: int | None = None) -> float | None:
         from scipy.special import stdtrit
 
-        if self.variances is None:
-            return None
-        n = count or self.counts[0]
+        if self.variances is None or count:  # With further seeds, that one run is repeated too.
+            return super().margin(risk, count)
+        n = self.counts[0]
         measured = float(stdtrit(n - 1, 1 - risk)) * math.sqrt(self.variances[0])
         return max(measured, NormalDist().inv_cdf(1 - risk) * self.least_deviation) * math.sqrt(1 + 1 / n)

@@ -10,6 +10,7 @@ from statistics import fmean, median, median_low
 from search._core.config import Goal
 from search._core.trial import SpeedKey, Trial
 from search._policy.space import keeps_the_updates
+from search._policy.verdict import LEAST_GAIN_OVER_PROFILE
 
 LEAST_MAP50 = 0.05
 """A trial whose mAP@0.5 is below this counts as having learned nothing."""
@@ -64,16 +65,24 @@ class Ranking:
     reference: Trial | None
     """The trial that the others must beat: the baseline, or if that failed the best of its kind."""
     level: float
-    """The score that the others must come near: `goal.target`, the stand-in's, or the mean of the reference's runs."""
+    """The score that the others must come near: `goal.target`, or the mean of the reference's or stand-in's runs."""
     stand_in: Trial | None = None
     """The sure gain, if it was trained in place of the baseline."""
     best: Trial | None = None
 
     @property
     def fallback(self) -> Trial | None:
-        """The trial that wins if no other holds up: the stand-in or else the reference, if it keeps the limits."""
-        standing = [self.stand_in] if self.stand_in and not self.stand_in.exceeds_memory_limit else []
-        return next((each for each in (*standing, self.reference) if each and not self.is_late(each)), None)
+        """The trial that wins if no other holds up: the stand-in if it gains anything, or else the reference."""
+        reference = self.reference if self.reference and not self.is_late(self.reference) else None
+        if not (stand_in := self.stand_in) or stand_in.exceeds_memory_limit or self.is_late(stand_in):
+            return reference
+        return stand_in if not reference or self.gain_of(stand_in) > LEAST_GAIN_OVER_PROFILE else reference
+
+    def gain_of(self, trial: Trial) -> float:
+        """Returns the reference's cost over the trial's, or 1 if either is unknown or the goal is no cost."""
+        sides = filter(None, (self.reference, trial))
+        costs = [getattr(self.projections.get(each.id), self.goal.optimize, None) for each in sides]
+        return costs[0] / costs[-1] if costs[0] and costs[-1] else 1
 
     @property
     def unit(self) -> float:
@@ -133,6 +142,13 @@ class Ranking:
 def has_learned(trial: Trial) -> bool:
     """Nothing says which value of a reported metric is no better than chance, so any counts."""
     return trial.status == "finished" and (bool(trial.metrics) or (trial.map50 or 0) >= LEAST_MAP50)
+
+
+def stand_in_of(trials: Sequence[Trial]) -> Trial | None:
+    """Returns the trial whose score stands for that of a baseline that was only profiled, unless there is a target."""
+    if not trials or trials[0].status != "profiled":
+        return None
+    return next((t for t in trials if t.role == "search" and has_learned(t) and keeps_the_updates(t, trials[0])), None)
 
 
 def on_one_path(trials: Sequence[Trial]) -> list[Trial]:
@@ -218,10 +234,8 @@ def choose(trials: Sequence[Trial], projections: dict[str, Projection], goal: Go
         return trial.role == "baseline", trial.is_portable, -abs(math.log(trial.length_factor)), goal.score(trial)
 
     reference = max([*untrained, *learned], key=fitness_as_reference, default=None)
-    runs = [reference, *(t for t in trials if t.rerun_of == reference.id and has_learned(t))] if reference else []
-    wants_stand_in = bool(untrained) and goal.target is None
-    stand_in = next((t for t in learned if keeps_the_updates(t, trials[0])), None) if wants_stand_in else None
-    runs = [stand_in] if stand_in else runs
+    scored = (stand_in := None if goal.target else stand_in_of(trials)) or reference
+    runs = [scored, *(t for t in trials if t.rerun_of == scored.id and has_learned(t))] if scored else []
     level = goal.limit or fmean(map(goal.score, runs)) if runs else 0
     if not (goal.score.is_map or (runs and math.isfinite(level))):  # Any score so far gives the metric's scale.
         level = goal.limit or max((x for x in map(goal.score.measured, trials) if x is not None), default=0)

@@ -31,6 +31,8 @@ class Comparison:
     reference: Trial
     fallback: Trial | None
     """What wins if no finalist does."""
+    gain_of_fallback: float
+    """The reference's cost over the fallback's. The finalist must gain more."""
     finalist: Trial
     goal: Goal
     allowed_drop: float
@@ -124,7 +126,8 @@ class Comparison:
 
     @property
     def _least_log_gain(self) -> float:
-        return math.log(LEAST_GAIN_OVER_PROFILE) if self.reference.status == "profiled" else 0
+        is_profiled = self.reference.status == "profiled"
+        return math.log(max(LEAST_GAIN_OVER_PROFILE, self.gain_of_fallback)) if is_profiled else 0
 
     @property
     def _lead(self) -> float:

@@ -142,6 +142,7 @@ def _rerun_figures(view: View, verdict: dict[str, Any]) -> list[Figure]:
         add("gain", f"Saving in {cost_name}", "{:.2f}×".format, costs(cost))
     sides = view.mean_score(pair[0]), score.sign * view.ranking.level
     means = " against ".join(score.number(x) for x in sides if x is not None)
+    means += f" of {stand_in.id}" if (stand_in := view.ranking.stand_in) else ""
     add("metric_delta", f"{score.label} difference", _map_change if score.is_map else any_change, means)
     add("test_map50_delta", "Test mAP@0.5 difference", _map_change)
     if verdict["metric_delta"] is None and (mean := view.mean_score(pair[0])) is not None:
@@ -206,6 +207,8 @@ def _sureness(view: View, verdict: dict[str, Any]) -> str:
             doubts.append(f"its {score.word} {says('is', 'may be')} {worse} {by}")
         if is_rival and falls_short("gain", 1):
             doubts.append(f"it {says('saves', 'may save')} no {view.cost[1]}")
+        elif (stand_in := view.ranking.stand_in) and falls_short("gain", view.ranking.gain_of(stand_in)):
+            doubts.append(f"it {says('saves', 'may save')} no more {view.cost[1]} than {stand_in.id}")
     if is_refuted and not doubts and view.ranking.is_late(view.trial(name)):
         doubts.append("it takes longer than goal.max_train_time")
     return f"{opening}: {', and '.join(doubts)}." if doubts else f"{opening}."

@@ -176,7 +176,8 @@ class Results:
     def _caveats(self, summary: SweepSummary) -> list[str]:
         notes, best = caveats(summary, self._database.state.get("cut_short")), summary.ranking.best
         if waiting := waiting_additions(self._database.state, summary.trials):
-            notes.append(f"For lack of devices, {counted(len(waiting), 'added trial')} must wait for a later run.")
+            lacking = "a reference" if self._plan.has_stand_in and not summary.ranking.stand_in else "devices"
+            notes.append(f"For lack of {lacking}, {counted(len(waiting), 'added trial')} must wait for a later run.")
         if not self._capabilities.has_model:
             return notes
         if best and best.status == "profiled":

@@ -7,7 +7,7 @@ from typing import Self
 from search._core.metric import Metric
 from search._core.state import SweepState
 from search._core.trial import Trial
-from search._policy.ranking import Ranking, has_learned
+from search._policy.ranking import Ranking, has_learned, stand_in_of
 from search._report.timings import Timings
 
 
@@ -15,16 +15,21 @@ from search._report.timings import Timings
 class Scores:
     sound_reruns: list[Trial]
     has_fixed_seeds: bool
+    stand_in: Trial | None
 
     @classmethod
     def stored(cls, timings: Timings, state: SweepState) -> Self:
         is_fixed = state["sweep"]["budget"]["confirm_seeds"] is not None or bool(state.get("rescoring"))
-        return cls(timings.sound_reruns, is_fixed)
+        return cls(timings.sound_reruns, is_fixed, stand_in_of(timings.trials) if state.get("has_stand_in") else None)
 
     def runs_of(self, trial: Trial) -> list[Trial]:
-        """Returns the trial's reruns, or else itself. Unless the seeds are fixed, the baseline counts beside them."""
+        """Returns the trial's reruns, or else itself. A stand-in counts beside them.
+
+        So does the baseline, unless the seeds are fixed.
+        """
         reruns = [each for each in self.sound_reruns if each.rerun_of == trial.id]
         counts = trial.role == "baseline" and has_learned(trial) and not self.has_fixed_seeds
+        counts |= bool(self.stand_in and self.stand_in.id == trial.id)
         return [trial] * (counts or not reruns) + reruns
 
     def mean(self, trial: Trial, score: Metric) -> float | None:

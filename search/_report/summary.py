@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from search._core.formatting import COSTS
-from search._core.trial import Trial
+from search._core.trial import UNSETTLED, Trial
 from search._plan.plan import Plan
 from search._plan.untrained import reason_to_train_nothing
 from search._policy.confirmation import Confirmation
@@ -51,7 +51,7 @@ class SweepSummary:
     @cached_property
     def quoted(self) -> Ranking:
         """`retimed`, with the reference's score as it is shown."""
-        return Scores(self.timings.sound_reruns, self.plan.seeds.is_fixed).quoted(self.retimed)
+        return Scores(self.timings.sound_reruns, self.plan.seeds.is_fixed, self.ranking.stand_in).quoted(self.retimed)
 
     @cached_property
     def has_reruns_due(self) -> bool:
@@ -64,10 +64,10 @@ class SweepSummary:
         if reason := self.trials and reason_to_train_nothing(plan, self.trials):
             return reason
         if plan.has_stand_in and not self.ranking.stand_in:
-            return (
-                "Unsettled, so the baseline stands: the trial that was to train in its place gave no usable score. "
-                "Raise budget.trainings or set goal.target, and add --fresh."
-            )
+            remedy = "gave no usable score. Raise budget.trainings or set goal.target, and add --fresh"
+            if all(trial.status in ("profiled", "oom", *UNSETTLED) for trial in self.trials):
+                remedy = "has not finished. Run again, with the GPUs and the budget.trainings that it needs"
+            return f"Unsettled, so the baseline stands: the trial that was to train in its place {remedy}."
         if self.verdict or not best:
             return None
         if plan.rescoring and self.has_reruns_due:
@@ -130,7 +130,7 @@ class SweepSummary:
         return payback(self.cost, self.ranking, self.verdict, self.plan.sweep.goal)
 
     def figures(self, *, finished: bool = True) -> dict[str, Any]:
-        """Returns result.json's verdicts, `gains`, `pareto` and `spent`. CPU ranks use no GPU-hours."""
+        """Returns result.json's `stand_in`, verdicts, `gains`, `pareto` and `spent`. CPU ranks use no GPU-hours."""
         cost, on_gpus = self.cost, self.plan.hardware.device == "cuda"
         sign = self.plan.sweep.goal.score.sign if self.plan.sweep.goal.optimize == "map" else 1
         fronts = {
@@ -138,6 +138,7 @@ class SweepSummary:
             for measure in COSTS
         }
         return {
+            "stand_in": self.ranking.stand_in and self.ranking.stand_in.id,
             "verdict": self.verdict_figures if finished else None,
             "portable_verdict": self.portable_verdict.figures() if finished and self.portable_verdict else None,
             "gains": {each.source: {"trial": each.trial.id, "gain": sign * each.value or 0.0} for each in self.gains}
@@ -160,7 +161,7 @@ def _best_without_reruns(plan: Plan, ranking: Ranking, confirmation: Confirmatio
     if not ranking.best or not plan.seeds.fresh:
         return ranking.best
     if not confirmation.next_round():  # With the default seeds, a trial that is not worth a rerun does not win.
-        return ranking.best if plan.seeds.is_fixed else confirmation.clear_winner()
+        return ranking.best if plan.seeds.is_fixed and not ranking.stand_in else confirmation.clear_winner()
     if plan.rescoring:  # The scores of an earlier release must not name a challenger.
         return ranking.reference
     return confirmation.clear_winner() if plan.allowance() or plan.sweep.budget.time is not None else ranking.best

@@ -8,7 +8,7 @@ from search._policy.intervals import Difference
 from search._policy.seeds import CONFIDENCE
 from search._policy.verdict import MOST_SEEDS, Comparison, Verdict
 from search._report.caveats import dropped_counts
-from search._report.headline import FAILURES, headline, incomparable, measure_name, reference_name, score_of
+from search._report.headline import FAILURES, headline, incomparable, measure_name, reference_name
 from search._report.summary import SweepSummary
 
 
@@ -75,8 +75,9 @@ def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
         )
     if stand_in := summary.ranking.stand_in:
         yield (
-            f"To keep budget.trainings, the baseline was only profiled. {stand_in.id} trained once in its place, with "
-            f"the recipe's batch, rate and length on a faster layout. Its {score_of(stand_in, goal)} is the reference."
+            f"To keep budget.trainings, the baseline was only profiled. {stand_in.id} trained in its place, with "
+            f"the recipe's batch, rate and length on a faster layout. Its {goal.score.label} is the reference, "
+            "and was not compared with the baseline's."
         )
     if reference.has_disturbed_profile:
         yield "The gain is unknown, since another process was busy during the baseline's profile. Run again to time it."

@@ -21,7 +21,7 @@ LARGEST_SHORTFALL = 0.2
 
 class Timings:
     def __init__(self, trials: Sequence[Trial], rescoring: Rescoring | None) -> None:
-        self._trials = trials
+        self.trials = trials
         self._reruns: dict[SpeedKey, list[Trial]] = defaultdict(list)
         self.sound_reruns = [t for t in without_outdated_reruns(trials, rescoring) if t.rerun_of and has_learned(t)]
         for rerun in on_one_path(self.sound_reruns):
@@ -64,7 +64,7 @@ class Timings:
 
     def projections(self, workload: Workload, goal: Goal) -> dict[str, Projection]:
         """Returns each trial's predicted costs for `workload` as they are published, by trial id."""
-        return self.in_place_of(project(self._trials, workload, goal), workload, goal)
+        return self.in_place_of(project(self.trials, workload, goal), workload, goal)
 
     def in_place_of(self, searched: Mapping[str, Projection], workload: Workload, goal: Goal) -> dict[str, Projection]:
         """Returns the search's projections with the reruns' in their place.
@@ -72,7 +72,7 @@ class Timings:
         They are geometric means, so that a finalist's and the baseline's are in the ratio of the verdict's speed-up.
         """
         projections = dict(searched)
-        for trial in self._trials:
+        for trial in self.trials:
             if reruns := self.reruns_for(trial):
                 resized = (replace(each, length_factor=trial.length_factor) for each in reruns)
                 costs = zip(*(astuple(project_alone(each, workload, goal)) for each in resized), strict=True)

@@ -56,6 +56,12 @@ def judge(winner: Winner, trial: Trial, time_s: float | None) -> Claim | None:
         )
     elif winner.growth:
         held, text = None, f"The sweep's claim held as far as it can be checked: {figures}. {_ON_GROWN}"
+    elif ranking.stand_in and ranking.stand_in.id == winner.trial.id:
+        held = None
+        text = (
+            f"The sweep's claim held as far as it can be checked: the final {goal.score.label} is {score:.3f}. This "
+            "training was its own reference, so compare that with a whole training of your own recipe."
+        )
     elif is_whole:
         held, text = True, f"The sweep's claim held: {figures}."
         if winner.trial.status == "finished":

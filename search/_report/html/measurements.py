@@ -44,7 +44,7 @@ def _reruns(view: View) -> Table:
 
 def _search_run(view: View, trial: Trial) -> list[Row]:
     """Returns a row for the trial's own run, if the verdict counts its scores. Its timings never count."""
-    if not (trial.role == "baseline" and len(runs := view.scores.runs_of(trial)) > 1 and runs[0] is trial):
+    if not (len(runs := view.scores.runs_of(trial)) > 1 and runs[0] is trial):
         return []
     row = _rerun(view, trial)
     timings = [title for title in row if title == "Images/s" or title.startswith("Predicted")]

@@ -19,9 +19,13 @@ def css_class(view: View) -> str:
     """Returns the class in page.css that gives the verdict its sign and border."""
     if not (view.finished and view.best):
         return "open"
-    if view.verdict:
-        return "kept" if view.verdict["status"] == "refuted" else str(view.verdict["status"])
-    return "kept" if view.best is view.baseline else "unconfirmed"
+    if view.verdict and view.verdict["status"] != "refuted":
+        return str(view.verdict["status"])
+    return (
+        "kept"
+        if view.best is (view.trial(view.verdict["baseline"]) if view.verdict else view.baseline)
+        else "unconfirmed"
+    )
 
 
 def recipe_diff(view: View) -> list[DiffLine] | None:

@@ -45,7 +45,7 @@ def test_a_shorter_training_wins_against_a_whole_one_within_the_budget(tmp_path)
     assert (summary.ranking.best.optimizer, summary.ranking.best.length_factor) == ("muon", 0.35)
     assert [each.rerun_of for each in others] == [None, summary.ranking.best.id]
     assert summary.spent_trainings <= 1
-    assert f"{stand_in.id} trained once in its place" in explain(summary)
+    assert f"{stand_in.id} trained in its place" in explain(summary)
 
 
 @pytest.mark.parametrize("fails_in", ["search", "confirm"])
@@ -105,6 +105,36 @@ def test_a_higher_budget_adds_reruns_and_keeps_the_reference(tmp_path):
     second = swept(resumed, speed, muon_ahead_by(0.03), earlier=first.trials)
     assert (first.verdict.deciding.outcome, second.verdict.deciding.outcome) == ("inconclusive", "confirmed")
     assert second.trials[:2] == first.trials[:2]
+
+
+def test_reruns_of_the_stand_in_correct_its_luck(tmp_path):
+    def map50(trial):
+        return 0.74 + 0.005 * (trial.id == "t001") + 0.0005 * trial.seed - 0.05 * (trial.length_factor < 0.5)
+
+    plan = plan_for(tmp_path)
+    first = swept(plan, speed, map50)
+    inputs = plan_of(tmp_path, "budget: {trainings: 30}", cfg=CFG, gpus=1).inputs
+    resumed = replace(make_plan(inputs, plan.hardware, describe_plan(plan)), perf_model=plan.perf_model)
+    second = swept(resumed, speed, map50, earlier=first.trials)
+    runs = [each.map50 for each in second.trials if "t001" in (each.id, each.rerun_of)]
+    assert (first.ranking.best.id, second.verdict.deciding.is_likely) == ("t001", True)
+    assert len(runs) > 2
+    assert second.ranking.level == second.quoted.level == pytest.approx(fmean(runs))
+
+
+@pytest.mark.parametrize(("slow", "winner"), [("t001", "t000"), ("reruns", "t001")])
+def test_nothing_wins_that_turned_out_slower_than_what_it_replaces(tmp_path, slow, winner):
+    def more(trial):
+        is_slow = trial.id == slow or (slow == "reruns" and trial.rerun_of)
+        return {"images_per_s": 3000 if slow == "t001" else 1900} if is_slow else {}
+
+    summary = swept(plan_for(tmp_path), speed, muon_ahead_by(0.03 if slow == "reruns" else -0.05), more=more)
+    assert summary.ranking.best.id == winner
+
+
+def test_on_more_gpus_a_smaller_micro_batch_does_not_stand_in(tmp_path):
+    plan = plan_for(tmp_path, "search: {gpus: 8}", "trainings: 4", gpus=8)
+    assert (plan.sure_gain(()).layout.micro_batch, plan.trains_baseline) == (8, True)
 
 
 def test_the_forecast_counts_the_stand_in(tmp_path):
