@@ -100,7 +100,8 @@ def _affords_only_a_stand_in(plan: Plan) -> bool:
     is_free = budget.time is None and not (budget.is_thorough or plan.seeds.is_fixed or plan.inputs.params)
     if left is None or not (is_free and plan.trains_baseline) or whole_trials_gpu_s(plan) <= left:
         return False
-    if not (sure := plan.sure_gain(())) or plan.baseline.layout not in plan.perf_model.measured:
+    sure, profile = plan.sure_gain(()), plan.perf_model.measured.get(plan.baseline.layout)
+    if not (sure and profile) or profile.busy_neighbour:  # That profile would be the baseline's only timing.
         return False
     if sure.layout.micro_batch < plan.baseline.layout.micro_batch:  # Batch norm might then lower the reference.
         return False

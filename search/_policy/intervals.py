@@ -63,8 +63,8 @@ class Difference:
 class DifferenceFromOneRun(Difference):
     """A sample's mean minus one run, which is taken to vary between seeds as much as the sample does.
 
-    A few runs may agree by chance, and say nothing about that other run's luck. So the interval is never narrower than
-    it would be with a known deviation of `least_deviation`.
+    A few runs may agree by chance, and say little about that other run's luck. So its deviation counts as at least
+    `least_deviation`.
     """
 
     least_deviation: float = 0
@@ -81,4 +81,5 @@ class DifferenceFromOneRun(Difference):
             return super().margin(risk, count)
         n = self.counts[0]
         measured = float(stdtrit(n - 1, 1 - risk)) * math.sqrt(self.variances[0])
-        return max(measured, NormalDist().inv_cdf(1 - risk) * self.least_deviation) * math.sqrt(1 + 1 / n)
+        of_run = max(measured, NormalDist().inv_cdf(1 - risk) * self.least_deviation)
+        return math.hypot(of_run, measured / math.sqrt(n))

@@ -10,10 +10,13 @@ import pytest
 
 from search._driver.dry_run.forecast import forecast
 from search._plan.build import make_plan
+from search._plan.fitting import fitted
 from search._plan.metadata import describe_plan
 from search._policy.intervals import DifferenceFromOneRun
+from search._policy.perf_model import PerfModel
 from search._report.summary_text import explain
 from tests.search.builders import plan_of
+from tests.search.driver.test_budget import report_of
 from tests.search.policy.test_frugality import speed
 from tests.search.simulated import profiled_plan, swept
 from tests.support import demo_text
@@ -46,6 +49,18 @@ def test_a_shorter_training_wins_against_a_whole_one_within_the_budget(tmp_path)
     assert [each.rerun_of for each in others] == [None, summary.ranking.best.id]
     assert summary.spent_trainings <= 1
     assert f"{stand_in.id} trained in its place" in explain(summary)
+
+
+def test_the_result_and_the_report_name_the_stand_in_beside_the_score(tmp_path):
+    result, page = report_of(tmp_path, swept(plan_for(tmp_path), speed, muon_ahead_by(0.02)))
+    assert (result["baseline"], result["stand_in"], result["portable"]) == ("t000", "t001", "t001")
+    assert "against 0.740 of t001" in page
+
+
+def test_a_disturbed_profile_does_not_stand_for_the_baselines_timing(tmp_path):
+    plan = plan_of(tmp_path, "budget: {trainings: 1}", cfg=CFG, gpus=1)
+    profiles = [replace(each, busy_neighbour=True, takes=2) for each in plan_for(tmp_path).perf_model.profiles]
+    assert fitted(replace(plan, perf_model=PerfModel(profiles)), 0).trains_baseline
 
 
 @pytest.mark.parametrize("fails_in", ["search", "confirm"])
@@ -149,4 +164,4 @@ def test_the_interval_against_one_run_covers_the_truth():
         return not DifferenceFromOneRun.between(sample, rng.gauss(0, deviation), 0.01).side_of(0)
 
     assert 0.93 < fmean(covers(0.05) for _ in range(2000)) < 0.97
-    assert DifferenceFromOneRun.between([0.7] * 3, 0.7, 0.01).interval() == pytest.approx((-0.0226, 0.0226), abs=1e-4)
+    assert DifferenceFromOneRun.between([0.7] * 3, 0.7, 0.01).interval() == pytest.approx((-0.0196, 0.0196), abs=1e-4)
