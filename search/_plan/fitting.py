@@ -105,8 +105,10 @@ def _affords_only_a_stand_in(plan: Plan) -> bool:
         return False
     if sure.layout.micro_batch < plan.baseline.layout.micro_batch:  # Batch norm might then lower the reference.
         return False
+    if (sure_gpu_s := _gpu_s(plan, sure.layout, 1)) >= _gpu_s(plan, plan.baseline.layout, 1):
+        return False
     length = plan.space.lengths[-1] if plan.space.optimizers != ("recipe",) else 1
-    return _gpu_s(plan, sure.layout, 1) + _RUNS_AFTER_STAND_IN * _gpu_s(plan, plan.shortlist()[0], length) <= left
+    return sure_gpu_s + _RUNS_AFTER_STAND_IN * _gpu_s(plan, plan.shortlist()[0], length) <= left
 
 
 def _usual_length(plan: Plan, spent_s: float) -> float:

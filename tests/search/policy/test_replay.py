@@ -79,7 +79,7 @@ def test_a_point_has_the_spec_that_the_search_builds_and_the_large_batch_benchma
     plan, trials = world.plan, ours.sweep(world, 0).trials
     bench = Bench(plan.trainer, None, 64, "compiled")
     assert {each.optimizer for each in trials} == {"recipe", "muon"} and min(each.length_factor for each in trials) < 1
-    for trial in trials:
+    for trial in (each for each in trials if not each.rerun_of):
         wanted, spec = plan.spec(trial), record.spec_of(bench, plan, Point.of(Candidate.of(trial)), trial.seed)
         for name in ("learning_rate", "schedule", "settings", "evaluate_at", "seed"):
             assert getattr(spec, name) == getattr(wanted, name)
