@@ -108,22 +108,9 @@ def _near(points: Sequence[Point], curves: Curves, needed: float) -> list[Point]
 
 
 def _in_doubt(points: Sequence[Point], curves: Curves, needed: float) -> list[Point]:
-    """Returns the points that could win, and of which the search seeds do not show whether they are accurate.
-
-    The first of `points` is the baseline.
-    """
+    """Returns the points of which the search seeds do not show whether they are accurate. The first is the baseline."""
     scores = {point: sorted(final_map50(curves[point][seed]) for seed in SEARCH_SEEDS) for point in points}
     gaps = [high - low for low, high in scores.values() if low]
     margin = _DOUBT * (median(gaps) / _MEDIAN_GAP if gaps else USUAL_DEVIATION)
     del scores[points[0]]
-    doubted = [
-        x for x, (low, high) in scores.items() if low < needed <= high or abs((low + high) / 2 - needed) < margin
-    ]
-    sure = [x for x, (low, _) in scores.items() if low >= needed and x not in doubted]
-    return [x for x in doubted if not any(_far_outruns(other, x) for other in sure)]
-
-
-def _far_outruns(point: Point, other: Point) -> bool:
-    """True if `point` is so much cheaper that, once it is accurate, picking `other` is a failure whatever its mAP."""
-    is_far_shorter = 2 * point.settings.length_factor <= other.settings.length_factor
-    return is_far_shorter and point.global_batch >= other.global_batch
+    return [x for x, (low, high) in scores.items() if low < needed <= high or abs((low + high) / 2 - needed) < margin]

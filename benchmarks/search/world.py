@@ -66,6 +66,10 @@ class World:
         self._needed = self.true_map50(self.baseline) - task.max_map_drop
         self.best = min(filter(self.is_accurate, [*self.grid, self.baseline]), key=self.true_cost)
         self.wide_best = min(filter(self.is_accurate, [*self.wide_grid, self.baseline]), key=self.true_cost)
+        # To pick a costlier point is a failure whatever its mAP, so only these need all the seeds of the truth.
+        cheap = (each for each in self.wide_grid if self.true_cost(each) <= WITHIN * self.true_cost(self.best))
+        deciding = set(map(Point.of, [self.baseline, *cheap]))
+        _require(recording, plan, sum(point in deciding for point, _ in needed_runs(plan, task.points, self.curves)))
 
     def timing(self, layout: Layout) -> Row:
         """Returns the recorded timing of one GPU with this layout's batch per GPU, and the recipe's optimizer."""
@@ -140,17 +144,20 @@ def stretch_of(point: Point) -> float:
 
 
 def _check(recording: Recording, plan: Plan) -> None:
-    """Raises if the recording is incomplete, or if the search no longer builds the trials that it holds."""
+    """Raises if a search would lack a curve or a timing, or if it no longer builds the trials that were recorded."""
     folder, points = recording.folder, recording.task.points
     for point in points:
         batch, _, settings = point
         if settings not in plan.space.variants(batch, settings.optimizer, settings.length_factor):
             raise SystemExit(f"{folder} holds {point.row}, which the search no longer builds. Record a new folder")
-    lacking = len(set(shares_of(plan)) - set(recording.timings)) + len(needed_runs(plan, points, recording.curves))
-    if lacking:
-        cause = (
-            f"{folder} lacks at least {lacking} runs or timings for a max_map_drop of {plan.sweep.goal.max_map_drop}"
-        )
-        raise SystemExit(f"{cause}. Repeat `python -m benchmarks.search.record` with that --max-map-drop")
+    unseen = sum(seed in SEARCH_SEEDS for _, seed in needed_runs(plan, points, recording.curves))
+    _require(recording, plan, unseen + len(set(shares_of(plan)) - set(recording.timings)))
     if len(devices := {row["device_name"] for row in recording.timings.values() if row["images_per_s"]}) > 1:
         raise SystemExit(f"{folder}/timings.jsonl mixes {' and '.join(sorted(devices))}. Delete it, and record again")
+
+
+def _require(recording: Recording, plan: Plan, lacking: int) -> None:
+    if lacking:
+        drop = plan.sweep.goal.max_map_drop
+        cause = f"{recording.folder} lacks at least {lacking} runs or timings for a max_map_drop of {drop}"
+        raise SystemExit(f"{cause}. Repeat `python -m benchmarks.search.record` with that --max-map-drop")
