@@ -9,7 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.search.simulated import RIVALS, verdict_rates
+from tests.search.simulated import RIVALS, stand_in_rates, verdict_rates
 
 _CASES = ((-0.02, 0.01), (-0.02, 0.02), (-0.01, 0.01), (0, 0.01), (0.02, 0.01))
 
@@ -24,6 +24,9 @@ def main() -> None:
             for delta, deviation in _CASES:
                 recommended, confirmed = verdict_rates(Path(folder), search, 1.5, delta, deviation, sweeps)
                 print(f"{search}\t{delta:+g}\t{deviation:g}\t{recommended:.1%}\t{confirmed:.1%}", flush=True)
+        for delta, deviation in _CASES:
+            recommended, confirmed = stand_in_rates(Path(folder), delta, deviation, sweeps)
+            print(f"stand-in\t{delta:+g}\t{deviation:g}\t{recommended:.1%}\t{confirmed:.1%}", flush=True)
 
 
 if __name__ == "__main__":

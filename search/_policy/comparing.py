@@ -29,19 +29,19 @@ def compare(
     """
     reference, goal = ranking.reference, ranking.goal
     assert reference
-    reruns = [t for t in all_reruns if t.status not in UNSETTLED and t.rerun_of in (reference.id, finalist.id)]
+    is_profiled, stand_in = reference.status == "profiled", ranking.stand_in
+    scorer = stand_in or reference
+    reruns = [t for t in all_reruns if t.status not in UNSETTLED and t.rerun_of in (scorer.id, finalist.id)]
     if not (seeds := sum(trial.rerun_of == finalist.id for trial in reruns)):
         return None
     sound = list(filter(has_learned, reruns))
-    ours, theirs = ([trial for trial in sound if trial.rerun_of == side.id] for side in (finalist, reference))
-    is_profiled, stand_in = reference.status == "profiled", ranking.stand_in
-    scored = [reference] * counts_first_run + theirs
-    if stand_in:
-        scored = [stand_in, *(trial for trial in all_reruns if trial.rerun_of == stand_in.id and has_learned(trial))]
+    ours, theirs = ([trial for trial in sound if trial.rerun_of == side.id] for side in (finalist, scorer))
+    counts_first_run |= bool(stand_in)
+    has_target = is_profiled and not stand_in
 
     def accuracy(read: Callable[[Trial], float | None], target: float | None) -> Difference | None:
-        first, second = (_values(read, side) for side in (ours, scored))
-        if not first or (against := target if is_profiled and not stand_in else second or None) is None:
+        first, second = (_values(read, side) for side in (ours, [scorer] * counts_first_run + theirs))
+        if not first or (against := target if has_target else second or None) is None:
             return None
         difference = Difference.of(first, against)
         if stand_in and len(second) == 1:  # Unlike a target, its score is partly luck.
@@ -58,7 +58,7 @@ def compare(
     def reference_costs(measure: str) -> list[float]:
         is_sound = is_profiled and not reference.has_disturbed_profile
         profiled = getattr(ranking.projections.get(reference.id), measure, None) if is_sound else None
-        return [profiled] if profiled else costs(theirs, measure)
+        return [profiled] if profiled else [] if stand_in else costs(theirs, measure)
 
     def saving(measure: str) -> Difference | None:
         first, second = ([-math.log(x) for x in side] for side in (costs(ours, measure), reference_costs(measure)))
@@ -69,10 +69,14 @@ def compare(
     measure = "time" if goal.optimize == "map" else goal.optimize
     level, times, limit = ranking.level, costs(ours, "time"), goal.max_train_time
     spare = Difference.of([-math.log(each) for each in times], -math.log(limit)) if limit and times else None
+    gain_of_fallback = ranking.gain_of(fallback) if (fallback := ranking.fallback) else 1
+    retimed = costs(theirs, measure) if stand_in and fallback is stand_in else []
+    if retimed and (profiled := reference_costs(measure)):
+        gain_of_fallback = profiled[0] / geometric_mean(retimed)
     return Comparison(
         reference=reference,
-        fallback=(fallback := ranking.fallback),
-        gain_of_fallback=ranking.gain_of(fallback) if fallback else 1,
+        fallback=fallback,
+        gain_of_fallback=gain_of_fallback,
         finalist=finalist,
         goal=goal,
         allowed_drop=ranking.allowed_drop,
@@ -84,7 +88,9 @@ def compare(
         broken=tuple(trial for trial in reruns if not has_learned(trial)),
         seemed_cheaper=seemed_cheaper,
         score=fmean(map(goal.score, ours)) if ours else None,
-        reference_score=level if is_profiled else _expected_score(reference, reruns, ranking, counts_first_run),
+        # One rerun against one run shows nothing of how much seeds differ.
+        searched_score=goal.score(finalist) if stand_in and len(ours) == 1 else None,
+        reference_score=level if has_target else _expected_score(scorer, reruns, ranking, counts_first_run),
         reference_cost=geometric_mean(known) if (known := reference_costs(measure)) else None,
         log_speedup=saving("time"),
         log_gain=saving(measure),

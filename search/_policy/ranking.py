@@ -8,7 +8,7 @@ from functools import cache
 from statistics import fmean, median, median_low
 
 from search._core.config import Goal
-from search._core.trial import SpeedKey, Trial
+from search._core.trial import UNSETTLED, SpeedKey, Trial
 from search._policy.space import keeps_the_updates
 from search._policy.verdict import LEAST_GAIN_OVER_PROFILE
 
@@ -68,6 +68,8 @@ class Ranking:
     """The score that the others must come near: `goal.target`, or the mean of the reference's or stand-in's runs."""
     stand_in: Trial | None = None
     """The sure gain, if it was trained in place of the baseline."""
+    has_stand_in_failed: bool = False
+    """True if a rerun of the stand-in diverged, ran out of memory or learned nothing."""
     best: Trial | None = None
 
     @property
@@ -75,6 +77,8 @@ class Ranking:
         """The trial that wins if no other holds up: the stand-in if it gains anything, or else the reference."""
         reference = self.reference if self.reference and not self.is_late(self.reference) else None
         if not (stand_in := self.stand_in) or stand_in.exceeds_memory_limit or self.is_late(stand_in):
+            return reference
+        if self.has_stand_in_failed:
             return reference
         return stand_in if not reference or self.gain_of(stand_in) > LEAST_GAIN_OVER_PROFILE else reference
 
@@ -240,6 +244,9 @@ def choose(trials: Sequence[Trial], projections: dict[str, Projection], goal: Go
     if not (goal.score.is_map or (runs and math.isfinite(level))):  # Any score so far gives the metric's scale.
         level = goal.limit or max((x for x in map(goal.score.measured, trials) if x is not None), default=0)
     ranking = Ranking(goal=goal, projections=projections, reference=reference, level=level, stand_in=stand_in)
+    if stand_in:
+        ended = (trial for trial in trials if trial.rerun_of == stand_in.id and trial.status not in UNSETTLED)
+        ranking = replace(ranking, has_stand_in_failed=not all(map(has_learned, ended)))
 
     def value(trial: Trial) -> float | None:
         return -level if goal.optimize == "map" and trial is reference else objective(trial, projections, goal)

@@ -45,11 +45,13 @@ class Comparison:
     is_same_training: bool
     """True if the finalist computes the reference's very updates, so that only evidence against it counts."""
     broken: tuple[Trial, ...]
-    """The reruns of either side that diverged, ran out of memory or learned nothing."""
+    """The reruns of either side, or of a stand-in, that diverged, ran out of memory or learned nothing."""
     seemed_cheaper: bool
     """True if the finalist was cheaper than the reference in the search, before the reruns."""
     score: float | None
     """The mean of the goal's metric over the finalist's reruns."""
+    searched_score: float | None
+    """If set, the finalist's score in the search, which must then meet the goal by as wide a margin as `score`."""
     reference_score: float
     """What `score` is compared with. A run of the reference that diverged counts as `floor` in it."""
     reference_cost: float | None
@@ -74,7 +76,10 @@ class Comparison:
         """True if the finalist may be recommended: it is confirmed, or it meets the goal by more than luck explains."""
         if (outcome := self.outcome) != "inconclusive" or self.score is None:
             return outcome == "confirmed"
-        return not self._is_hopeless if self.is_same_training else self._is_affordable and self._lead > self._margin
+        if self.is_same_training:
+            return not self._is_hopeless
+        doubt = 0 if self.searched_score is None else max(0, self.score - self.searched_score)
+        return self._is_affordable and self._lead - doubt > self._margin
 
     @property
     def is_narrow(self) -> bool:
@@ -125,6 +130,10 @@ class Comparison:
         return -self.allowed_drop - _ROUNDING * self.unit
 
     @property
+    def _must_gain(self) -> bool:
+        return self.goal.optimize != "map" and self.fallback is not None
+
+    @property
     def _least_log_gain(self) -> float:
         is_profiled = self.reference.status == "profiled"
         return math.log(max(LEAST_GAIN_OVER_PROFILE, self.gain_of_fallback)) if is_profiled else 0
@@ -146,7 +155,7 @@ class Comparison:
         """True if the finalist's mean cost and time meet the goal."""
         if self.log_spare_time and self.log_spare_time.value < 0:
             return False
-        if self.goal.optimize == "map" or self.is_reference_late:
+        if not self._must_gain:
             return True
         if self.log_gain:
             return self.log_gain.value > self._least_log_gain
@@ -154,7 +163,7 @@ class Comparison:
 
     def _outcome_with(self, count: int | None) -> Outcome:
         conditions = [(self.metric_delta, self._least_delta)]
-        if self.goal.optimize != "map" and not self.is_reference_late:
+        if self._must_gain:
             conditions.append((self.log_gain, self._least_log_gain))
         if self.goal.max_train_time:
             conditions.append((self.log_spare_time, 0))

@@ -123,7 +123,7 @@ def _rerun_figures(view: View, verdict: dict[str, Any]) -> list[Figure]:
     pair = view.trial(verdict["finalist"]), view.trial(verdict["baseline"])
     if broken := view.broken(pair[0].id):
         return [_failure(broken[0])]
-    figures = list(map(_failure, view.broken(pair[1].id)[:1]))
+    figures = list(map(_failure, view.broken((view.ranking.stand_in or pair[1]).id)[:1]))
     score, (cost, cost_name) = view.goal.score, view.cost
 
     def add(key: str, title: str, show: Callable[[float], str], sides: str | None = None) -> None:
@@ -207,7 +207,9 @@ def _sureness(view: View, verdict: dict[str, Any]) -> str:
             doubts.append(f"its {score.word} {says('is', 'may be')} {worse} {by}")
         if is_rival and falls_short("gain", 1):
             doubts.append(f"it {says('saves', 'may save')} no {view.cost[1]}")
-        elif (stand_in := view.ranking.stand_in) and falls_short("gain", view.ranking.gain_of(stand_in)):
+        elif (stand_in := view.ranking.stand_in) and (
+            falls_short("gain", least := view.ranking.gain_of(stand_in)) or (verdict["gain"] or math.inf) <= least
+        ):
             doubts.append(f"it {says('saves', 'may save')} no more {view.cost[1]} than {stand_in.id}")
     if is_refuted and not doubts and view.ranking.is_late(view.trial(name)):
         doubts.append("it takes longer than goal.max_train_time")

@@ -76,9 +76,12 @@ def _details(summary: SweepSummary, is_partial: bool) -> Iterator[str]:
     if stand_in := summary.ranking.stand_in:
         yield (
             f"To keep budget.trainings, the baseline was only profiled. {stand_in.id} trained in its place, with "
-            f"the recipe's batch, rate and length on a faster layout. Its {goal.score.label} is the reference, "
+            f"the recipe's batch, rate and length on another layout. Its {goal.score.label} is the reference, "
             "and was not compared with the baseline's."
         )
+    if summary.verdict and best is summary.ranking.stand_in and not reference.has_disturbed_profile:
+        share = 1 / summary.retimed.gain_of(best)
+        yield f"{best.id} takes a predicted {share:.0%} of the baseline's {_measure(summary)}."
     if reference.has_disturbed_profile:
         yield "The gain is unknown, since another process was busy during the baseline's profile. Run again to time it."
     yield from map(_Figures, _sources_of_gain(summary))
@@ -191,9 +194,10 @@ def _evidence(comparison: Comparison, reference: str, measure: str) -> str:
 
 
 def _failures_of_reference(comparison: Comparison, reference: str) -> str:
-    broken = [trial for trial in comparison.broken if trial.rerun_of == comparison.reference.id]
+    broken = [trial for trial in comparison.broken if trial.rerun_of != comparison.finalist.id]
     if not broken:
         return ""
+    reference = reference if broken[0].rerun_of == comparison.reference.id else str(broken[0].rerun_of)
     what = " or ".join(sorted({FAILURES.get(trial.status, outcome(trial)) for trial in broken}))
     names = some_of([trial.id for trial in broken])
     text = f"On {counted(len(broken), 'fresh seed')} {reference} {what} ({names}), which those figures leave out."

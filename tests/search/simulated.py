@@ -10,6 +10,7 @@ from search._plan.untrained import profiled_baseline, reason_to_train_nothing
 from search._policy.perf_model import Profile
 from search._report.summary import SweepSummary
 from tests.search.builders import plan_of
+from tests.support import demo_text
 from trainers._api.messages import Score
 
 
@@ -98,4 +99,26 @@ def verdict_rates(folder, search, gain, delta, deviation, sweeps):
         summary = swept(profiled_plan(plan, speed), speed, map50)
         recommended += summary.ranking.best.role != "baseline"
         confirmed += bool(summary.verdict) and summary.verdict.deciding.outcome == "confirmed"
+    return recommended / sweeps, confirmed / sweeps
+
+
+def stand_in_rates(folder, delta, deviation, sweeps):
+    """Returns the same shares for a budget of one training, of which the baseline's stand-in takes 44%.
+
+    Every trial but the stand-in is a rival.
+    """
+    cfg = demo_text(batch=64, subdivisions=32, max_batches=4000, steps="3200,3600")
+    plan, rng = plan_of(folder, "budget: {trainings: 1}", cfg=cfg, gpus=1), random.Random(0)
+
+    def speed(layout):
+        return layout.global_batch / (0.001 * layout.subdivisions * (2.7 + layout.micro_batch))
+
+    def map50(trial):
+        return rng.gauss(0.8 + delta * (trial.id != "t001"), deviation)
+
+    plan = profiled_plan(plan, speed)
+    assert plan.has_stand_in
+    summaries = [swept(plan, speed, map50) for _ in range(sweeps)]
+    recommended = sum(each.ranking.best is not each.ranking.stand_in for each in summaries)
+    confirmed = sum(bool(each.verdict) and each.verdict.deciding.outcome == "confirmed" for each in summaries)
     return recommended / sweeps, confirmed / sweeps

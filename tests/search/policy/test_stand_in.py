@@ -18,7 +18,7 @@ from search._report.summary_text import explain
 from tests.search.builders import plan_of
 from tests.search.driver.test_budget import report_of
 from tests.search.policy.test_frugality import speed
-from tests.search.simulated import profiled_plan, swept
+from tests.search.simulated import profiled_plan, stand_in_rates, swept
 from tests.support import demo_text
 
 CFG = demo_text(batch=64, subdivisions=4, max_batches=19200, burn_in=400, steps="15360,17280")
@@ -76,16 +76,14 @@ def test_the_stand_in_wins_if_nothing_else_holds_up(tmp_path, fails_in):
 
 
 def test_a_worse_training_seldom_wins_by_the_stand_ins_bad_luck(tmp_path):
-    plan, rng = plan_for(tmp_path), random.Random(0)
+    assert stand_in_rates(tmp_path, -0.02, 0.01, 60)[0] <= 0.1
+    assert stand_in_rates(tmp_path, 0.02, 0.01, 20)[0] >= 0.7
 
-    def share(lead, count):
-        def map50(trial):
-            return rng.gauss(0.74 + lead * (trial.id != "t001"), 0.01)
 
-        return fmean(swept(plan, speed, map50).ranking.best.id != "t001" for _ in range(count))
-
-    assert share(-0.02, 60) <= 0.1
-    assert share(0.02, 20) >= 0.75
+@pytest.mark.parametrize(("searched", "winner"), [(0.74, "t001"), (0.745, "t002")])
+def test_one_lucky_rerun_is_not_enough(tmp_path, searched, winner):
+    summary = swept(plan_for(tmp_path), speed, lambda t: {"t001": 0.74, "t002": searched}.get(t.id, 0.77))
+    assert (summary.verdict.deciding.seeds, summary.ranking.best.id) == (1, winner)
 
 
 @pytest.mark.parametrize("score", [None, 0.01])
@@ -145,6 +143,23 @@ def test_nothing_wins_that_turned_out_slower_than_what_it_replaces(tmp_path, slo
 
     summary = swept(plan_for(tmp_path), speed, muon_ahead_by(0.03 if slow == "reruns" else -0.05), more=more)
     assert summary.ranking.best.id == winner
+
+
+def test_a_time_limit_that_the_baseline_breaks_does_not_excuse_a_finalist_from_beating_the_stand_in(tmp_path):
+    plan = plan_for(tmp_path, "goal: {max_train_time: 280s}")
+    summary = swept(plan, speed, muon_ahead_by(0.03), more=lambda t: {"images_per_s": 1900} if t.rerun_of else {})
+    assert (summary.verdict.deciding.is_reference_late, summary.ranking.best.id) == (True, "t001")
+    assert "t001 takes a predicted 58% of the baseline's time" in explain(summary)
+
+
+def test_a_stand_in_that_diverges_in_a_rerun_is_named_and_does_not_win(tmp_path):
+    def map50(trial):
+        return None if trial.rerun_of == "t001" else 0.74
+
+    summary = swept(plan_for(tmp_path, budget="trainings: 5"), speed, map50)
+    assert any(each.rerun_of == "t001" for each in summary.trials)
+    assert summary.ranking.best.id != "t001"
+    assert "t001 diverged" in explain(summary)
 
 
 def test_on_more_gpus_a_smaller_micro_batch_does_not_stand_in(tmp_path):
