@@ -180,3 +180,10 @@ def test_the_interval_against_one_run_covers_the_truth():
 
     assert 0.93 < fmean(covers(0.05) for _ in range(2000)) < 0.97
     assert DifferenceFromOneRun.between([0.7] * 3, 0.7, 0.01).interval() == pytest.approx((-0.0196, 0.0196), abs=1e-4)
+
+
+def test_the_stand_ins_start_in_a_new_process_is_not_charged_to_later_trials(tmp_path):
+    plan = plan_for(tmp_path)
+    stand_in = swept(plan, speed, muon_ahead_by(0), more=lambda trial: {"start_up_s": 30}).trials[1]
+    pace = plan.pace([stand_in])
+    assert (pace.warm_start_s, round(pace.cold_start_s)) == (0, 30)
