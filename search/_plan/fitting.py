@@ -97,8 +97,9 @@ def _affords_only_a_stand_in(plan: Plan) -> bool:
     With the recipe's optimizer alone a shorter training seldom wins, so the others must then fit at the whole length.
     """
     budget, left = plan.sweep.budget, plan.gpu_s_left(())
-    is_free = budget.time is None and not (budget.is_thorough or plan.seeds.is_fixed or plan.inputs.params)
-    if left is None or not (is_free and plan.trains_baseline) or whole_trials_gpu_s(plan) <= left:
+    if budget.time is not None or budget.is_thorough or plan.seeds.is_fixed or plan.inputs.params:
+        return False
+    if left is None or not plan.trains_baseline or whole_trials_gpu_s(plan) <= left:
         return False
     sure, profile = plan.sure_gain(()), plan.perf_model.measured.get(plan.baseline.layout)
     if not (sure and profile) or profile.busy_neighbour:  # That profile would be the baseline's only timing.
