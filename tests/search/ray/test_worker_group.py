@@ -1,18 +1,26 @@
 """When a worker is told to train on. The tests of `train` run the same on a real Ray."""
 
+import sys
+
+from tests.search.commands import started
+
+# Ray is imported in a process of its own, since other tests check that bad input never imports it.
+CHECK = """\
 from types import SimpleNamespace
-
-import pytest
-
 from search._ray import worker_group
-from tests.search.reports import evaluated, progress
+from trainers._api.messages import Evaluated, Heartbeat, Score
 
-
-@pytest.mark.parametrize(("runs_ahead", "started"), [(False, [1, 1]), (True, [1, 2, 2])])
-def test_only_a_training_goes_on_before_the_driver_has_handled_its_evaluation(monkeypatch, runs_ahead, started):
-    stretches = [[progress(16), evaluated(16, 0.5)], [progress(32)]]
-    group = worker_group.WorkerGroup(SimpleNamespace(stall_timeout_s=1), {}, 1)
+worker_group._next_of = lambda given, _: {0: x} if (x := next(given[0], None)) else {}
+for runs_ahead, expected in ((False, [1, 1]), (True, [1, 2, 2])):
+    stretches = [[Heartbeat(), Evaluated(16, Score(0.5, 0.2, ()), 1.0, b"")], [Heartbeat()]]
     worker = SimpleNamespace(advance=SimpleNamespace(remote=lambda: iter(stretches.pop(0))))
-    monkeypatch.setattr(worker_group.WorkerGroup, "_working", [worker])
-    monkeypatch.setattr(worker_group, "_next_of", lambda given, _: {0: x} if (x := next(given[0], None)) else {})
-    assert [2 - len(stretches) for _ in group._advance(1, runs_ahead=runs_ahead)] == started
+    worker_group.WorkerGroup._working = [worker]
+    group = worker_group.WorkerGroup(SimpleNamespace(stall_timeout_s=1), {}, 1)
+    begun = [2 - len(stretches) for _ in group._advance(1, runs_ahead=runs_ahead)]
+    assert begun == expected, begun
+"""
+
+
+def test_only_a_training_goes_on_before_the_driver_has_handled_its_evaluation(tmp_path):
+    with started([sys.executable, "-c", CHECK], tmp_path) as command:
+        command.finish()
