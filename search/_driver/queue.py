@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from search._core.trial import UNSETTLED, Role, Status, Trial
 from search._driver.steering import candidate_of
@@ -10,6 +11,7 @@ from search._plan.plan import Plan
 from search._plan.proposals import proposals
 from search._plan.untrained import reason_to_train_nothing
 from search._policy.duration import CLOSING_S, Pace, is_rerun_cold
+from search._policy.ranking import stand_in_of
 from search._policy.shortlist import broken_counts
 from search._policy.space import Candidate, keeps_the_updates
 from search._store.database import SweepDatabase
@@ -122,7 +124,7 @@ class TrialQueue:
         added = next((candidate_of(each, plan) for each in waiting if each.layout["gpus"] <= self._capacity), None)
         if not added and reason_to_train_nothing(plan, trials):
             return
-        if plan.has_stand_in and not plan.confirmation(trials)[0].stand_in:  # Nothing can be judged without it.
+        if plan.has_stand_in and not stand_in_of(trials):  # Nothing can be judged without it.
             may_fit_otherwise = all(trial.status in ("profiled", "oom") for trial in trials)
             if may_fit_otherwise and (sure := plan.sure_gain(trials)) and sure.layout.gpus <= self._capacity:
                 seconds = pace.trial_s(sure.layout, plan.schedule.images)
@@ -187,6 +189,7 @@ class TrialQueue:
             wall_s, gpu_s = (sum(x.reruns_s(pace, n, per_gpu=flag) for x, n in both) for flag in (False, True))
             return wall_s, gpu_s
 
+        @cache
         def seeds_to_keep() -> int:
             """Without a trained baseline, fewer reruns than the first look's are still of use."""
             if plan.trains_baseline:

@@ -76,9 +76,8 @@ class Ranking:
     def fallback(self) -> Trial | None:
         """The trial that wins if no other holds up: the stand-in if it gains anything, or else the reference."""
         reference = self.reference if self.reference and not self.is_late(self.reference) else None
-        if not (stand_in := self.stand_in) or stand_in.exceeds_memory_limit or self.is_late(stand_in):
-            return reference
-        if self.has_stand_in_failed:
+        stand_in = self.stand_in
+        if not stand_in or self.has_stand_in_failed or stand_in.exceeds_memory_limit or self.is_late(stand_in):
             return reference
         return stand_in if not reference or self.gain_of(stand_in) > LEAST_GAIN_OVER_PROFILE else reference
 

@@ -46,7 +46,7 @@ def brief_of(view: View) -> Brief:
     title, verdict = _headline(view), view.verdict
     reason = (view.state.get("reason") or "").removeprefix(title).lstrip()
     remarks = view.state.get("remarks", [reason]) if view.finished else [reason]
-    subject, reference = view.subject, view.trial(verdict["baseline"]) if verdict else view.baseline
+    subject, reference = view.subject, view.compared_with
     comparison, changes, figures = None, [], []
     if subject and reference and subject is not reference:
         comparison = f"{subject.id} against {reference_name(reference)}"

@@ -83,6 +83,11 @@ class View:
         """The trial that the verdict is about: the deciding finalist, even if it lost, or else the best."""
         return self.trial(self.verdict["finalist"]) if self.verdict else self.best
 
+    @property
+    def compared_with(self) -> Trial | None:
+        """The trial that `subject` is held against: the verdict's reference, or else the baseline."""
+        return self.trial(self.verdict["baseline"]) if self.verdict else self.baseline
+
     @cached_property
     def scores(self) -> Scores:
         return Scores.stored(self.timings, self.state)

@@ -14,7 +14,8 @@ from trainers._api.messages import Layout
 
 def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
     futile = reason_to_train_nothing(plan, ())
-    perf_model, pace, agenda = plan.perf_model, plan.pace(), _within_budget(plan, is_futile=bool(futile))
+    first = None if futile else _sure_gain_first(plan)
+    perf_model, pace, agenda = plan.perf_model, plan.pace(), _within_budget(plan, first, is_futile=bool(futile))
     images, shortlist, on_gpus = _usual_images(plan), plan.shortlist(), plan.hardware.device == "cuda"
     controls = {candidate.layout: role for role, candidate in plan.controls}
 
@@ -27,7 +28,7 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
 
     search_s, reruns_s = agenda.search_s(pace, images), agenda.reruns_s(pace, images)
     gpu_s = agenda.search_s(pace, images, per_gpu=True) + agenda.reruns_s(pace, images, per_gpu=True)
-    if first := _sure_gain_first(plan) if not futile else None:
+    if first:
         search_s, gpu_s = search_s + first[0], gpu_s + first[1]
     gpu_s += sum(each.gpus * each.wall_s for each in perf_model.every)
     price, training_s = plan.sweep.goal.price_per_gpu_hour, plan.training_s()
@@ -69,14 +70,14 @@ def _sure_gain_first(plan: Plan) -> tuple[float, float] | None:
     return (seconds, sure.layout.gpus * seconds) if left is None or sure.layout.gpus * seconds <= left else None
 
 
-def _within_budget(plan: Plan, *, is_futile: bool) -> Agenda:
-    """Returns the expected trials, without those for which `budget.trainings` has no room."""
+def _within_budget(plan: Plan, first: tuple[float, float] | None, *, is_futile: bool) -> Agenda:
+    """Returns the expected trials, without those for which `budget.trainings` has no room after `first`."""
     agenda, left = plan.agenda(), plan.gpu_s_left(())
     if is_futile:
         return replace(agenda, controls=[], search_trials=0, seeds=0, baseline_seeds=0)
     if left is None:
         return agenda
-    left -= first[1] if (first := _sure_gain_first(plan)) else 0
+    left -= first[1] if first else 0
     smaller = [replace(agenda, finalists=1, search_trials=count) for count in range(agenda.search_trials, 0, -1)]
     last = smaller[-1] if smaller else agenda
     smaller += [replace(last, seeds=count) for count in reversed(range(agenda.seeds))]

@@ -21,11 +21,7 @@ def css_class(view: View) -> str:
         return "open"
     if view.verdict and view.verdict["status"] != "refuted":
         return str(view.verdict["status"])
-    return (
-        "kept"
-        if view.best is (view.trial(view.verdict["baseline"]) if view.verdict else view.baseline)
-        else "unconfirmed"
-    )
+    return "kept" if view.best is view.compared_with else "unconfirmed"
 
 
 def recipe_diff(view: View) -> list[DiffLine] | None:
