@@ -8,6 +8,7 @@ _engine      The native trainer's loop: the update, the optimizer, validation an
 _evaluation  Detection, non-maximum suppression and mAP.
 _loader      Makes training batches: the image cache and augmentation.
 _model       The networks and their losses: that of a cfg, and Ultralytics' models.
+_kernels     Triton kernels for the layers that only move memory, and for matching labels to anchors.
 _ultralytics Ultralytics' training arguments and model files, without PyTorch.
 _darknet     Reads and writes Darknet's cfgs, weights and logs, without PyTorch.
 _monitor     Measures speed and memory, and asks NVML and CUDA about the GPUs.

@@ -1,4 +1,4 @@
-"""One micro-batch's forward pass, loss and backward pass: eager, as a CUDA graph, or compiled and then graphed.
+"""One micro-batch's forward pass, loss and backward pass: eager, or as a CUDA graph whose loss may be compiled.
 
 All three executions run the same Python code. The all-reduce stays outside the graph, so gloo and NCCL need no code of
 their own.
@@ -37,24 +37,24 @@ class ForwardBackward:
         precision: str,
         global_batch: int,
     ) -> None:
-        self._network, self._loss, self._parameters = model.network, model.loss, parameters
+        self._model, self._network, self._loss, self._parameters = model, model.network, model.loss, parameters
         self._logged, self._scaler, self._dtype, self._device = logged, scaler, _DTYPES[precision], logged.device
         self._share = torch.full((), 1 / global_batch, device=logged.device)
         self.choose("eager")
 
-    def choose(self, execution: Execution, cpus: int = 1) -> None:
-        """Switches to `execution`, and drops all captured graphs.
+    def choose(self, execution: Execution, cpus: int = 1, *, with_kernels: bool = False) -> None:
+        """Switches to `execution`, and drops all captured graphs. `with_kernels` allows our Triton kernels.
 
         PyTorch caches compiled code: in memory for this process's later trials, and on disk for other processes.
         """
         self.execution = execution
-        self._outputs: Callable[..., list[Tensor]] = _outputs
+        self._outputs = _fused_outputs if with_kernels else _outputs
+        self._model.use_kernels(with_kernels)
         self._output_gradients: Callable[..., tuple[list[Tensor], Tensor]] = _output_gradients
         if execution == "compiled":
             config: Any = torch._dynamo.config
             config.recompile_limit = config.accumulated_recompile_limit = _MOST_COMPILED_VERSIONS
             options: Any = {"fullgraph": True, "dynamic": False, "options": {"compile_threads": cpus}}
-            self._outputs = torch.compile(_outputs, **options)
             self._output_gradients = torch.compile(_output_gradients, **options)
         self.graphs = Graphs(self._device) if execution != "eager" and self._device.type == "cuda" else None
 
@@ -118,7 +118,14 @@ def _inputs(batch: MicroBatch, with_loss: bool) -> list[Tensor]:
 
 def _outputs(network: nn.Module, images: Tensor, stopped: int, dtype: torch.dtype) -> list[Tensor]:
     with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-        return network(network_input(images, images.device), stopped)
+        return network(network_input(images, images.device, dtype), stopped)
+
+
+def _fused_outputs(network: nn.Module, images: Tensor, stopped: int, dtype: torch.dtype) -> list[Tensor]:
+    from trainers._model.fused_layers import FusedLayers  # Triton is not installed everywhere.
+
+    with FusedLayers():
+        return _outputs(network, images, stopped, dtype)
 
 
 def _output_gradients(

@@ -16,7 +16,7 @@ from trainers._monitor.speed import SpeedMeter
 from trainers._monitor.totals import Totals
 
 # Change this whenever the trainer's speed or its updates change: a sweep never ranks trials of two revisions together.
-_REVISION = "native 3"
+_REVISION = "native 4"
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class TrainSession:
         self._on_gpu = group.device.type == "cuda"
         self._stack = ExitStack()
         self._fallbacks: list[str] = []
+        self._triton_works = False
         # Ultralytics' loss calls `torch.func.grad`, which imports the compiler even in eager execution.
         _freeze_gc(with_compiler=spec.execution == "compiled" or isinstance(project, UltralyticsProject))
         torch.set_num_threads(1 if self._on_gpu else spec.cpus)
@@ -118,6 +119,7 @@ class TrainSession:
             self._fallbacks.append(f"augmentation on the GPU failed ({problem})")
             self.loader.augment_on_cpu()
             release_gpu_cache()
+        self._triton_works = not problem
 
     def _prepare(self, execution: Execution, shapes: Sequence[Shape]) -> Generator[Heartbeat, None, str | None]:
         """Warms up and captures `execution` for every shape, and the optimizer's step. Returns any rank's error.
@@ -125,7 +127,9 @@ class TrainSession:
         Eager execution has nothing to fall back to, so its errors are raised.
         """
         updater = self.updater
-        updater.forward_backward.choose(execution, self.spec.cpus)
+        updater.forward_backward.choose(
+            execution, self.spec.cpus, with_kernels=self._triton_works and execution != "eager"
+        )
         if execution == "eager" and not self._on_gpu:
             return None
 

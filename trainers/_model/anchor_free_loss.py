@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from trainers._darknet.architecture import Shape
 from trainers._model.anchor_grid import AnchorGrid
-from trainers._model.assigner import Labels, Targets, assign, candidates_of, complete_iou
+from trainers._model.assigner import Labels, Match, Targets, assign, complete_iou, match_all_pairs
 from trainers._model.ultralytics_network import Heads
 from trainers._ultralytics.arguments import LOSS_PARTS
 
@@ -30,7 +30,7 @@ class AnchorFreeLoss:
     ) -> None:
         """`counts` has the number of training labels of each class."""
         self._grid = AnchorGrid(shape, network.strides, network.bins).to(device)
-        self._least_side = network.strides[:2][-1]
+        self.match: Match = match_all_pairs
         self._gains = torch.tensor([float(arguments[part]) for part in LOSS_PARTS], device=device)
         self._class_weights = torch.tensor(_class_weights(counts, arguments["cls_pw"]), device=device).float()[:, None]
         self.many_share = torch.ones((), device=device)
@@ -42,13 +42,13 @@ class AnchorFreeLoss:
         A row of `truths` is a label's image in the micro-batch, its class and its corners in pixels.
         """
         labels = Labels(truths[:, 0].long(), truths[:, 1].long(), truths[:, 2:])
-        candidates = candidates_of(labels, self._grid.points, self._least_side)
         heads = list(zip(outputs[::2], outputs[1::2], strict=True))
         shares = [self.many_share, 1 - self.many_share] if len(heads) > 1 else [torch.ones_like(self.many_share)]
         gradients = []
         for is_single, ((raw, logits), share) in enumerate(zip(heads, shares, strict=True)):
             picks = _PICKS_OF_ONE if is_single else _PICKS_OF_MANY
-            targets = assign(labels, candidates, self._grid.corners(raw), logits, picks, single=bool(is_single))
+            corners = self._grid.corners(raw)
+            targets = assign(labels, self._grid, corners, logits, picks, single=bool(is_single), match=self.match)
             scale = self._gains * len(logits) / targets.scores.sum().clamp(min=1)
             of_raw, (box, dfl) = torch.func.grad(self._box_terms, has_aux=True)(raw, targets, scale)
             of_logits, cls = self._class_term(logits, targets)

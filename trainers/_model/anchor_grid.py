@@ -1,6 +1,7 @@
 """The anchor points of an anchor-free head, and the boxes that its distances describe."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +18,23 @@ class AnchorGrid(nn.Module):
     sides: Tensor
     """The input's width, height, width and height, as a column."""
     bin_values: Tensor
+    levels: Tensor
+    """A row for each level: its stride, its columns, its rows and its first anchor."""
 
     def __init__(self, shape: Shape, strides: Sequence[int], bins: int) -> None:
         super().__init__()
         self.bins = bins
+        self.least_side = float(strides[:2][-1])
+        """A narrower box counts as this wide when the anchors inside it are sought, and likewise for its height."""
         cells = [torch.cartesian_prod(torch.arange(shape.height // s), torch.arange(shape.width // s)) for s in strides]
         sizes = torch.cat([torch.full((len(level),), float(s)) for level, s in zip(cells, strides, strict=True)])
         self.register_buffer("points", ((torch.cat(cells).flip(1).T + 0.5) * sizes).contiguous())
         self.register_buffer("strides", sizes)
         self.register_buffer("sides", torch.tensor([shape.width, shape.height] * 2, dtype=torch.float32)[:, None])
         self.register_buffer("bin_values", torch.arange(bins, dtype=torch.float32)[:, None])
+        firsts = accumulate(map(len, cells), initial=0)
+        levels = [(s, shape.width // s, shape.height // s, first) for s, first in zip(strides, firsts, strict=False)]
+        self.register_buffer("levels", torch.tensor(levels, dtype=torch.int32))
 
     def binned(self, raw: Tensor) -> Tensor:
         """Views a head's raw distances as images × the four sides × bins × anchors."""

@@ -1,8 +1,7 @@
 """A cfg's layers as a PyTorch module."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -27,19 +26,10 @@ from trainers._darknet.layers import (
     named_sources,
 )
 from trainers._darknet.weights import Weights
+from trainers._model.activations import activate, normalize_and_activate
 from trainers._model.resampling import local_avg_pool, max_pool, reorg, upsample
 
 NORM_MOMENTUM = 0.01
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "linear": lambda x: x,
-    "leaky": partial(functional.leaky_relu, negative_slope=0.1, inplace=True),
-    "mish": functional.mish,
-    "swish": functional.silu,
-    "logistic": torch.sigmoid,
-    "relu": partial(functional.relu, inplace=True),
-    "relu6": functional.relu6,
-    "tanh": torch.tanh,
-}
 
 
 class ConvBlock(nn.Module):
@@ -53,11 +43,13 @@ class ConvBlock(nn.Module):
         if self.norm:
             self.norm.num_batches_tracked = None  # Nothing reads it, and it costs a kernel per pass.
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, in_fp32: bool) -> Tensor:
+        """A head's input is activated `in_fp32`. In bf16 a sigmoid is 1 from 0.998 on, and loses its gradient."""
         layer = self.layer
         padding = layer.padding * layer.dilation
         x = functional.conv2d(x, self.kernel, self.bias, layer.stride, padding, layer.dilation, layer.groups)
-        return self.norm(x) if self.norm else x
+        x = x.float() if in_fp32 else x
+        return normalize_and_activate(x, self.norm, layer.activation) if self.norm else activate(x, layer.activation)
 
     def stored(self) -> tuple[Tensor, ...]:
         """Returns the block's tensors in the order of a `.weights` file."""
@@ -88,10 +80,7 @@ class Network(nn.Module):
         for index, layer in enumerate(self.architecture.layers):
             match layer:
                 case Convolution():
-                    x = self.blocks[index](x)
-                    # A head's input is activated in fp32. In bf16 a sigmoid rounds to 1 from 0.998 on, and loses its
-                    # gradient.
-                    x = _ACTIVATIONS[layer.activation](x.float() if index in self._head_inputs else x)
+                    x = self.blocks[index](x, in_fp32=index in self._head_inputs)
                 case MaxPool():
                     x = max_pool(x, layer)
                 case AvgPool():
@@ -106,11 +95,11 @@ class Network(nn.Module):
                 case Shortcut():
                     for source in layer.sources:
                         x = x + _with_channels(kept[source], x.shape[1])
-                    x = _ACTIVATIONS[layer.activation](x)
+                    x = activate(x, layer.activation)
                 case ScaleChannels(scale_wh=True):
-                    x = _ACTIVATIONS[layer.activation](kept[layer.source] * _per_pixel_factors(x))
+                    x = activate(kept[layer.source] * _per_pixel_factors(x), layer.activation)
                 case ScaleChannels() | Sam():
-                    x = _ACTIVATIONS[layer.activation](kept[layer.source] * x)
+                    x = activate(kept[layer.source] * x, layer.activation)
                 case Reorg():
                     # Darknet overwrites the gradient that later layers send to this layer's input.
                     if index - 1 in kept:
@@ -155,9 +144,10 @@ class Network(nn.Module):
         return Weights(layers, seen)
 
 
-def network_input(images: Tensor, device: torch.device) -> Tensor:
+def network_input(images: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """Converts uint8 images × height × width × channels to the network's input: 0..1, channels-last in memory."""
-    return images.to(device, non_blocking=True).permute(0, 3, 1, 2) / 255
+    images = images.to(device, non_blocking=True)
+    return torch.div(images, 255, out=torch.empty_like(images, dtype=dtype)).permute(0, 3, 1, 2)
 
 
 def _per_pixel_factors(x: Tensor) -> Tensor:

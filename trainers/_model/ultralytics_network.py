@@ -3,8 +3,9 @@
 import copy
 import io
 import tempfile
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from trainers._model.activations import normalize_and_activate
 from trainers._ultralytics.model_file import ModelFile
+
+_ACTIVATIONS: dict[type, str] = {nn.SiLU: "swish", nn.Identity: "linear", nn.ReLU: "relu", nn.Mish: "mish"}
 
 
 class Heads(nn.Module):
@@ -37,9 +41,35 @@ class Heads(nn.Module):
 
     def forward(self, images: Tensor, no_gradient_through: int = -1) -> list[Tensor]:
         """`no_gradient_through` is unused, since frozen layers have parameters that need no gradient."""
-        outputs = self.detector(images)
+        with _replaceable_norms(self.detector) if self.training else nullcontext():
+            outputs = self.detector(images)
         heads = [outputs["one2many"], outputs["one2one"]] if "one2one" in outputs else [outputs]
         return [head[key].float() for head in heads if head for key in ("boxes", "scores")]
+
+
+@contextmanager
+def _replaceable_norms(detector: nn.Module) -> Iterator[None]:
+    """Sends each block of a convolution, a batch norm and an activation through `normalize_and_activate`.
+
+    The blocks are restored afterwards, since they are saved in a file that must load without our code.
+    """
+
+    def forward(block: Any, x: Tensor) -> Tensor:
+        return normalize_and_activate(block.conv(x), block.bn, _ACTIVATIONS[type(block.act)])
+
+    plain = _tasks().Conv.forward
+    blocks = [
+        each
+        for each in detector.modules()
+        if getattr(each.forward, "__func__", None) is plain and type(each.act) in _ACTIVATIONS
+    ]
+    for block in blocks:
+        vars(block)["forward"] = partial(forward, block)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del vars(block)["forward"]
 
 
 def build(model: ModelFile, weights: ModelFile | None, classes: Sequence[str], arguments: Mapping[str, Any]) -> Heads:

@@ -12,6 +12,8 @@ from tests.support import CPU
 from tests.ultralytics_models import arguments_of, native_trainer, network_of, their_labels
 from trainers._darknet.architecture import Shape
 from trainers._model.anchor_free_loss import AnchorFreeLoss
+from trainers._model.anchor_grid import AnchorGrid
+from trainers._model.assigner import Labels, match_all_pairs, match_in_kernel
 
 pytestmark = [needs_ultralytics, pytest.mark.xdist_group("anchor-free")]
 SIDE, IMAGES = 128, 3
@@ -68,6 +70,26 @@ def test_the_loss_and_its_gradients_are_ultralytics(name, kind):
         assert bool(terms[0]) == (kind != "empty")
         for ours, theirs in zip(gradients, their_gradients, strict=True):
             assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_kernel_matches_labels_as_pytorch_does(kind, device):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter runs only without a GPU")
+    shape, (counts, sides) = Shape(3, SIDE - 32, SIDE), KINDS[kind]
+    grid, generator = AnchorGrid(shape, (8, 16, 32), 1).to(device), torch.Generator().manual_seed(0)
+    truths = truths_of(np.minimum(counts, 25 if device == "cpu" else 150), sides, 0)
+    whole = torch.tensor([[1, 2, 0, 0, SIDE, SIDE - 32]] * 2 * (kind != "empty")).view(-1, 6)  # The first wins ties.
+    truths = torch.cat([truths, whole]).to(device)
+    labels = Labels(truths[:, 0].long(), truths[:, 1].long(), truths[:, 2:])
+    raw, logits = (torch.randn(IMAGES, n, len(grid.strides), generator=generator).to(device) for n in (4, 3))
+    given = labels, grid, grid.corners(raw + 2), logits, 10
+    (owners, overlaps), (their_owners, their_overlaps) = match_in_kernel(*given), match_all_pairs(*given)
+    assert torch.equal(owners, their_owners)
+    assert torch.allclose(overlaps, their_overlaps, atol=1e-6)
+    assert bool(overlaps.any()) == (kind != "empty")
 
 
 def test_a_background_anchor_with_a_degenerate_box_gives_no_nan():

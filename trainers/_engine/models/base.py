@@ -48,6 +48,9 @@ class Model(ABC):
         """The trial's main settings in the words of the user's own program, if those differ from ours."""
         return {}
 
+    def use_kernels(self, wanted: bool) -> None:  # noqa: B027
+        """Says whether the loss may use Triton kernels."""
+
     @abstractmethod
     def recipe_optimizer(self, precision: str) -> Optimizer: ...
 

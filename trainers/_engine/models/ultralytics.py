@@ -16,6 +16,7 @@ from trainers._engine.optim.ema import Average, RampedEma
 from trainers._evaluation.detection import Forward
 from trainers._evaluation.trained_pt import forward_of_heads, inference_of
 from trainers._model.anchor_free_loss import AnchorFreeLoss
+from trainers._model.assigner import match_all_pairs, match_in_kernel
 from trainers._model.ultralytics_network import Heads, build, save
 from trainers._ultralytics.arguments import LOSS_PARTS, SHOWN, frozen_modules
 from trainers._ultralytics.offline import keep_offline
@@ -71,6 +72,9 @@ class UltralyticsModel(Model):
         """With another optimizer than the recipe's, no argument says what the rate is."""
         shown = SHOWN if self._spec.settings.is_portable else ("batch", "nbs", "epochs")
         return {key: str(self._arguments[key]) for key in shown}
+
+    def use_kernels(self, wanted: bool) -> None:
+        self.loss.match = match_in_kernel if wanted else match_all_pairs
 
     def recipe_optimizer(self, precision: str) -> Optimizer:
         kind, head = _OPTIMIZERS[self._arguments["optimizer"]], self.network.detector.model[-1]
