@@ -64,6 +64,8 @@ class Group:
         else:
             store = dist.TCPStore(*address, timeout=timeout)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        # An all-reduce that overlaps with the backward pass must not queue behind that pass's kernels.
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
@@ -75,6 +77,11 @@ class Group:
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Replaces the tensor with its sum over the ranks."""
         dist.all_reduce(tensor)
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> dist.Work:
+        """Begins `all_reduce`, on a GPU after the current stream's work. Leave the tensor alone until `wait`."""
+        work: dist.Work = dist.all_reduce(tensor, async_op=True)
+        return work
 
     def check_all_reduce(self) -> None:
         """Raises unless a test all-reduce gives the right sums. Small integers add up exactly in any order."""

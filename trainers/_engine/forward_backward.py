@@ -1,7 +1,6 @@
 """One micro-batch's forward pass, loss and backward pass: eager, as a CUDA graph, or compiled and then graphed.
 
-All three executions run the same Python code. The all-reduce stays outside the graph, so gloo and NCCL need no code of
-their own.
+All three executions run the same Python code.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from trainers._api.messages import Execution
 from trainers._darknet.architecture import Shape
 from trainers._engine.cuda_graphs import Graphs
+from trainers._engine.gradient_buffer import GradientBuffer
 from trainers._engine.loss_scale import LossScale
 from trainers._engine.models.base import Loss, Model
 from trainers._loader.loader import MicroBatch
@@ -26,20 +26,14 @@ _MOST_COMPILED_VERSIONS = 4096
 
 
 class ForwardBackward:
-    """Accumulates gradients into each parameter's `grad`, and the terms of the loss into the vector `logged`."""
+    """Accumulates the gradients and the terms of the loss in `buffer`."""
 
     def __init__(
-        self,
-        model: Model,
-        parameters: Sequence[nn.Parameter],
-        logged: Tensor,
-        scaler: LossScale,
-        precision: str,
-        global_batch: int,
+        self, model: Model, buffer: GradientBuffer, scaler: LossScale, precision: str, global_batch: int
     ) -> None:
-        self._network, self._loss, self._parameters = model.network, model.loss, parameters
-        self._logged, self._scaler, self._dtype, self._device = logged, scaler, _DTYPES[precision], logged.device
-        self._share = torch.full((), 1 / global_batch, device=logged.device)
+        self._network, self._loss, self._buffer = model.network, model.loss, buffer
+        self._scaler, self._dtype, self._device = scaler, _DTYPES[precision], buffer.whole.device
+        self._share = torch.full((), 1 / global_batch, device=self._device)
         self.choose("eager")
 
     def choose(self, execution: Execution, cpus: int = 1) -> None:
@@ -97,19 +91,8 @@ class ForwardBackward:
             gradients, logged = self._output_gradients(
                 self._loss, values, truths, Shape(channels, height, width), weight
             )
-            self._logged.addcmul_(logged, self._share)
-        live = [index for index, output in enumerate(outputs) if output.requires_grad]
-        if not live:
-            return
-        found = torch.autograd.grad(
-            [outputs[index] for index in live],
-            self._parameters,
-            [gradients[index] for index in live],
-            allow_unused=True,
-        )
-        # This accumulates all gradients in one kernel, where `backward` would launch one for each parameter.
-        sums: Any = [p.grad for p, gradient in zip(self._parameters, found, strict=True) if gradient is not None]
-        torch._foreach_add_(sums, [gradient for gradient in found if gradient is not None])
+            self._buffer.logged.addcmul_(logged, self._share)
+        self._buffer.backward(outputs, gradients)
 
 
 def _inputs(batch: MicroBatch, with_loss: bool) -> list[Tensor]:

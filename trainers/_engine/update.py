@@ -1,7 +1,7 @@
-"""One optimizer update (accumulate gradients, all-reduce them once, step), and its state in a checkpoint."""
+"""One optimizer update (accumulate gradients, all-reduce them in the last pass, step), and its state in a checkpoint."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,10 +13,10 @@ from trainers._api import checkpoint
 from trainers._api.distributed import Group
 from trainers._api.messages import Precision, TrialSpec
 from trainers._engine.forward_backward import ForwardBackward
+from trainers._engine.gradient_buffer import GradientBuffer
 from trainers._engine.loss_scale import LossScale
 from trainers._engine.models import model_of
 from trainers._engine.optim import other_optimizer
-from trainers._engine.optim.base import one_buffer
 from trainers._loader.loader import MicroBatch
 from trainers._monitor.processor import processor_name
 from trainers._monitor.stopwatch import Stopwatch
@@ -55,17 +55,15 @@ class Updater:
         self._ranks_drift = self._optimizer.rounds_by_device and len(set(group.all_gather(device_name(device)))) > 1
         parameters, terms = self._optimizer.parameters, max(1, len(model.loss_parts))
         self._average = model.average_of(parameters)
-        # All gradients are views of one tensor, so that one all-reduce sums them all. It ends with the loss's terms.
-        self._buffer, self._gradient_views = one_buffer(parameters, device, extra=terms)
-        self._gradients, self._logged = self._buffer[:-terms], self._buffer[-terms:]
-        for parameter, view in zip(parameters, self._gradient_views, strict=True):
-            parameter.grad = view
+        layers = {each.parameter: each.layer for each in model.trainables}
+        self._buffer = GradientBuffer(parameters, [layers[each] for each in parameters], terms, group)
+        self._gradients = self._buffer.gradients
         self._scaler = LossScale(device, model.first_loss_scale, enabled=self.precision == "fp16")
         self._loss_sum = torch.zeros(terms, device=device)
         self._loss_updates = 0
         self.sync = Stopwatch(by_events=device.type == "cuda" and group.size > 1)
         self.forward_backward = ForwardBackward(
-            model, parameters, self._logged, self._scaler, self.precision, spec.layout.global_batch
+            model, self._buffer, self._scaler, self.precision, spec.layout.global_batch
         )
         model.train_mode()
 
@@ -93,7 +91,7 @@ class Updater:
 
     def gradient_of(self, batch: MicroBatch) -> Tensor:
         """Returns the gradient of the micro-batch's per-image mean loss as one vector. The weights do not change."""
-        self._buffer.zero_()
+        self._buffer.whole.zero_()
         self._seed(batch)
         self.forward_backward.run(batch, self.model.stopped_at(self.images_seen))
         return self._gradients * (self._spec.layout.global_batch / len(batch.images) / self._scaler.value())
@@ -104,13 +102,12 @@ class Updater:
         self.images_seen += self._spec.layout.global_batch
         self._loss_updates += 1
         for step in steps:
-            self._buffer.zero_()
-            for batch in islice(batches, step.passes):
+            self._buffer.whole.zero_()
+            for number, batch in enumerate(islice(batches, step.passes), 1):
                 self._seed(batch)
-                self.forward_backward.run(batch, stopped)
-            with self.sync.timing():
-                self._group.all_reduce(self._buffer)
-            self._loss_sum += self._logged
+                with self._buffer.reducing(self.sync) if number == step.passes else nullcontext():
+                    self.forward_backward.run(batch, stopped)
+            self._loss_sum += self._buffer.logged
             self.learning_rate = step.learning_rate
             self._optimizer.set_learning_rate(step.learning_rate, step.warmth)
             self._step(stopped)
@@ -135,7 +132,7 @@ class Updater:
     def update_network_only(self, batch: MicroBatch) -> None:
         """Makes an update on `batch` with a dummy gradient, and without the YOLO loss or the all-reduce, to time it."""
         stopped = self.model.stopped_at(self.images_seen)
-        self._buffer.zero_()
+        self._buffer.whole.zero_()
         for _ in range(self._spec.layout.subdivisions):
             self.forward_backward.run(batch, stopped, with_loss=False)
         self._step(stopped)
@@ -185,12 +182,12 @@ class Updater:
     def _adopt_first_ranks_weights(self) -> None:
         """Sends rank 0's weights to all ranks through the gradient buffer, which the step no longer needs."""
         parameters: list[Tensor] = list(self._optimizer.parameters)
-        self._buffer.zero_()
+        self._buffer.whole.zero_()
         if self._group.rank == 0:
-            torch._foreach_copy_(self._gradient_views, parameters)
+            torch._foreach_copy_(self._buffer.views, parameters)
         with self.sync.timing():
-            self._group.all_reduce(self._buffer)
-        torch._foreach_copy_(parameters, self._gradient_views)
+            self._group.all_reduce(self._buffer.whole)
+        torch._foreach_copy_(parameters, self._buffer.views)
 
     def _seed(self, batch: MicroBatch) -> None:
         """Seeds dropout from the batch's first example number, so that it does not depend on which rank has it."""

@@ -237,7 +237,7 @@ def test_a_step_whose_gradient_overflowed_changes_nothing(optimizer, alone):
         updater = session.updater
         updater.update(batches_of(session, 1))
         before = {name: values.clone() for name, values in updater.state()[0].items()}
-        updater._buffer.fill_(torch.nan)
+        updater._buffer.whole.fill_(torch.nan)
         updater.warm_up_step(-1)
         assert all(torch.equal(values, before[name]) for name, values in updater.state()[0].items())
 
