@@ -86,7 +86,7 @@ class Trial(Settings):
     clip_factor: float | None = None
     """The mean factor by which gradient clipping scaled the updates, in the trial's latest attempt."""
     sync_share_by_rank: list[float] | None = None
-    """The fraction of the steady-state time that each rank spent in the all-reduce, including waiting for others."""
+    """The fraction of the steady-state time that each rank waited for the all-reduce after its backward passes."""
     network_only_images_per_s: float | None = None
     """The speed with the same ranks and execution mode, but without data loading, the YOLO loss or the all-reduce."""
     ap_per_class: list[list[float] | None] | None = None

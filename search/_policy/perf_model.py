@@ -10,6 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from search._core.trial import MEMORY_SHARE, Status
+from trainers._api.buckets import buckets_of
 from trainers._api.messages import Layout
 from trainers._api.params import Value
 
@@ -178,13 +179,22 @@ class PerfModel:
 
 
 class Extended(PerfModel):
-    """Also predicts GPU counts that the machine lacks, as one GPU's update followed by a ring all-reduce."""
+    """Also predicts the native trainer on GPU counts that the machine lacks.
+
+    An update takes one GPU's time for its share, and the part of a ring all-reduce that the last pass does not hide.
+    """
 
     _HOP_S = 10e-6
+    # The backward pass is about two thirds of a pass. In Darknet's YOLOv3, v4 and v7, about three quarters of it are
+    # left when the first bucket is complete.
+    _HIDING_SHARE = 1 / 2
+    _EVEN_LAYERS = 32
 
     def __init__(self, profiles: Sequence[Profile], gradient_bytes: int, bytes_per_s: float) -> None:
         super().__init__(profiles)
         self._gradient_s = gradient_bytes / bytes_per_s
+        buckets = buckets_of([gradient_bytes // self._EVEN_LAYERS] * self._EVEN_LAYERS, range(self._EVEN_LAYERS))
+        self._buckets, self._last_share = len(buckets), len(buckets[-1]) / self._EVEN_LAYERS
 
     def images_per_s(self, layout: Layout) -> float | None:
         if not self._counts or layout.gpus <= self._counts[-1]:
@@ -192,7 +202,16 @@ class Extended(PerfModel):
         fewest = self._counts[0]
         share = Layout(fewest, layout.global_batch // layout.gpus * fewest, layout.subdivisions)
         own_s = share.global_batch / (super().images_per_s(share) or math.inf)
-        return layout.global_batch / (own_s + self.all_reduce_s(layout.gpus))
+        return layout.global_batch / (own_s + self.exposed_s(layout.gpus, own_s / layout.subdivisions))
 
-    def all_reduce_s(self, gpus: int) -> float:
-        return 2 * (gpus - 1) * (self._gradient_s / gpus + self._HOP_S)
+    def exposed_s(self, gpus: int, pass_s: float) -> float:
+        """Predicts how long an update waits for the all-reduce after its last pass, which takes `pass_s`."""
+        if self._buckets == 1:
+            return self.all_reduce_s(gpus)
+        # A cfg's SGD and Muon keep the biases and norms apart from the kernels, which makes one more bucket at the end.
+        everything, last = self.all_reduce_s(gpus, 1, self._buckets + 1), self.all_reduce_s(gpus, self._last_share, 2)
+        return max(last, everything - self._HIDING_SHARE * pass_s)
+
+    def all_reduce_s(self, gpus: int, share: float = 1, buckets: int = 1) -> float:
+        """Predicts the time of a ring all-reduce of a `share` of the gradients, in so many `buckets`."""
+        return 2 * (gpus - 1) * (share * self._gradient_s / gpus + buckets * self._HOP_S)

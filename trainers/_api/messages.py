@@ -189,7 +189,7 @@ class Progress:
     """The mean steady-state power of all the trial's GPUs together."""
     energy_j: float | None
     sync_share_by_rank: list[float] | None = None
-    """The share of the time that each rank spent synchronising with the others."""
+    """The share of the time that each rank waited for the all-reduce after its backward passes."""
     gpu_samples: tuple[GpuSample, ...] = ()
     clip_factor: float | None = None
     """The mean factor by which gradient clipping scaled an update. None if clipping cannot shorten updates."""

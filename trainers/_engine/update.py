@@ -1,4 +1,4 @@
-"""One optimizer update (accumulate gradients, all-reduce them in the last pass, step), and its state in a checkpoint."""
+"""One optimizer update (accumulate gradients, all-reduce them once, step), and its state in a checkpoint."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext

@@ -244,7 +244,7 @@ def costly_sync(case: Case) -> Symptom | None:
         return None
     if (efficiency := _scaling_efficiency(case)) and efficiency[0] >= 1 - _TIMING_NOISE:
         return None
-    evidence = f"spent {share:.0%} of its training time synchronising gradients"
+    evidence = f"spent {share:.0%} of its training time waiting for the all-reduce of its gradients"
     if efficiency:
         evidence += f". Its layout {efficiency[1]}"
     else:
@@ -267,7 +267,7 @@ def poor_scaling(case: Case) -> Symptom | None:
         return None
     evidence = f"has a layout that {efficiency[1]}"
     if shares := case.trial.sync_share_by_rank:
-        evidence += f" Synchronising took only {min(shares):.0%} of its time."
+        evidence += f" Waiting for the all-reduce took only {min(shares):.0%} of its time."
     remedy = "Ranks may compete for cores or memory bandwidth. Stop other work on the machine, or use fewer ranks."
     return _symptom(-efficiency[0], evidence, remedy)
 

@@ -152,11 +152,22 @@ def test_a_layout_that_was_never_profiled_alone_still_gets_its_trial(wide):
     assert profile_caveats(plan)[0].endswith("passed over: (4 GPUs, batch 256, subdivisions 1).")
 
 
-def test_absent_gpus_pay_for_a_ring_all_reduce_and_present_ones_keep_their_measurements():
-    one = Profile(gpus=1, global_batch=32, subdivisions=1, images_per_s=3200)
-    perf_model = Extended([one], gradient_bytes=80_000_000, bytes_per_s=10e9)
+@pytest.mark.parametrize(
+    ("megabytes", "gigabytes_per_s", "subdivisions", "exposed_s"),
+    [
+        pytest.param(80, 10, 1, 2 * 7 / 8 * 0.008 + 5 * 14e-5 - 0.005, id="half a pass hides a part"),
+        pytest.param(80, 10, 4, 2 * 7 / 8 * 0.008 + 5 * 14e-5 - 0.00125, id="only the last pass hides"),
+        pytest.param(80, 100, 1, 2 * 7 / 8 * 0.0008 / 32 + 2 * 14e-5, id="nothing hides the first layers"),
+        pytest.param(1, 10, 1, 2 * 7 / 8 * 0.0001 + 14e-5, id="a small network has one bucket"),
+    ],
+)
+def test_absent_gpus_pay_for_the_exposed_all_reduce_and_present_ones_keep_their_measurements(
+    megabytes, gigabytes_per_s, subdivisions, exposed_s
+):
+    one = Profile(gpus=1, global_batch=32, subdivisions=subdivisions, images_per_s=3200)
+    perf_model = Extended([one], gradient_bytes=megabytes * 10**6, bytes_per_s=gigabytes_per_s * 1e9)
     assert perf_model.images_per_s(one.layout) == 3200
-    assert math.isclose(perf_model.images_per_s(Layout(8, 256, 1)), 256 / (0.01 + 2 * 7 / 8 * 0.008 + 14e-5))
+    assert math.isclose(perf_model.images_per_s(Layout(8, 256, subdivisions)), 256 / (0.01 + exposed_s))
 
 
 @pytest.mark.parametrize(("fewest", "kept"), [(1, [1, 16]), (4, [1, 4, 16]), (16, [1, 16])])

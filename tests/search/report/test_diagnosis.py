@@ -107,7 +107,8 @@ FAULTS = {
     "costly_sync": (
         {"sync_share_by_rank": [0.15] * 4, "speed": 330},
         {"sync_share_by_rank": [0.15] * 4, "speed": 380},
-        "spent 15% of its training time synchronising gradients. Its layout ran 3.30× as fast on 4 GPUs as on 1",
+        "spent 15% of its training time waiting for the all-reduce of its gradients. "
+        "Its layout ran 3.30× as fast on 4 GPUs as on 1",
     ),
     "poor_scaling": (
         {"speed": 300},

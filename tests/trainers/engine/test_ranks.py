@@ -49,42 +49,48 @@ def project(demo_data):
 
 
 @pytest.mark.parametrize(
-    ("device", "size", "precision", "execution", "tolerance"),
+    ("device", "size", "paths"),
     [
-        pytest.param(CPU, 2, "fp32", "eager", 1e-3, id="cpu"),
-        pytest.param(CUDA, 2, "fp32", "eager", 1e-3, id="nccl-2-fp32", marks=pytest.mark.gpu),
-        pytest.param(CUDA, 4, "fp32", "graphed", 1e-3, id="nccl-4-fp32-graphed", marks=pytest.mark.gpu),
+        pytest.param(CPU, 2, [("fp32", "eager", 1e-3)], id="cpu"),
         # A last-bit difference in one weight can flip its rounding to 8 bits in the next update.
-        pytest.param(CUDA, 2, "bf16", "graphed", 2e-2, id="nccl-2-bf16-graphed", marks=pytest.mark.gpu),
+        pytest.param(CUDA, 2, [("fp32", "eager", 1e-3), ("bf16", "graphed", 2e-2)], id="nccl-2", marks=pytest.mark.gpu),
+        pytest.param(CUDA, 4, [("fp32", "graphed", 1e-3)], id="nccl-4", marks=pytest.mark.gpu),
     ],
 )
-def test_several_ranks_match_one_rank_that_accumulates(project, device, size, precision, execution, tolerance):
-    def spec(ranks, subdivisions):
-        layout = ranks, 8 * size, subdivisions
-        return spec_of(project, layout, UPDATES, 0.001, precision=precision, execution=execution)
-
-    one = run_ranks(project, [spec(1, size), spec(1, 2 * size)], device)
-    two = run_ranks(project, [spec(size, 1), spec(size, 2)], device)
-    assert {(reports[0].backend, reports[0].execution) for reports, _ in one + two} == {
-        ("nccl" if device == CUDA else "gloo", execution)
-    }
-
+def test_several_ranks_match_one_rank_that_accumulates(project, alone, monkeypatch, device, size, paths):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    shorten_calibration(monkeypatch.setattr)
+    specs = [
+        spec_of(project, (size, 8 * size, subdivisions), UPDATES, 0.001, precision=precision, execution=execution)
+        for (precision, execution, _), subdivisions in product(paths, (1, 2))
+    ]
+    several, counts = zip(*run_ranks(project, specs, device, prepare=shorten_calibration), strict=True)
+    assert all(len(each) == UPDATES and min(each) >= 3 for each in counts), "one sum per update, in several buckets"
+    group = alone(device)
+    one = [
+        list(loop.train(project, replace(spec, layout=Layout(1, 8 * size, size * spec.layout.subdivisions)), group))
+        for spec in specs
+    ]
     start, trained = floats(Network(project.architecture).weights(0).to_bytes()), trained_part(project)
 
     def distance(first, second, part):
-        first, second = (floats(reports[-1].weights)[part] - start[part] for reports, _ in (first, second))
+        first, second = (floats(reports[-1].weights)[part] - start[part] for reports in (first, second))
         return np.linalg.norm(first - second) / np.linalg.norm(first)
 
-    for single, double in zip(one, two, strict=True):
-        print("relative distance of the updates:", distance(single, double, trained))
-        assert distance(single, double, trained) < tolerance
-        assert distance(single, double, ~trained) < tolerance, "batch-norm statistics"
-        losses = [[r.loss for r in reports if isinstance(r, Progress)] for reports, _ in (single, double)]
+    for ((precision, execution, tolerance), _), *both in zip(product(paths, (1, 2)), one, several, strict=True):
+        assert {(started_of(each).backend, started_of(each).execution) for each in both} == {
+            ("nccl" if device == CUDA else "gloo", execution)
+        }
+        print(f"{size} ranks, {precision}, {execution}: relative distance of the updates:", distance(*both, trained))
+        assert distance(*both, trained) < tolerance
+        assert distance(*both, ~trained) < tolerance, "batch-norm statistics"
+        losses = [[r.loss for r in reports if isinstance(r, Progress)] for reports in both]
         assert losses[0] == pytest.approx(losses[1], rel=tolerance)
-    assert distance(one[0], two[1], trained) > 0.05, "other micro-batches must give another update"
+    assert distance(one[0], several[1], trained) > 0.05, "other micro-batches must give another update"
 
-    for _, sizes in one + two:
-        assert sum(count >= trained.sum() for count in sizes) == UPDATES, "one synchronisation per update"
+
+def shorten_calibration(assign=setattr):
+    assign(validation, "CALIBRATION_IMAGES", 64)
 
 
 def watch_each_rank():
@@ -122,7 +128,7 @@ def test_two_ranks_keep_the_same_weights_and_match_one_rank_with_each_optimizer(
         options = {"precision": precision, "execution": execution, "settings": Settings(optimizer=optimizer)}
         specs.append(spec_of(project, (2, 16, 1), 3, 0.001, **options))
         tolerances.append(tolerance)
-    *results, (_, unlike_sizes) = run_ranks(
+    *results, (_, unlike_sums) = run_ranks(
         project, [*specs, replace(specs[-1], seed=UNLIKE_SEED)], device, prepare=watch_each_rank
     )
     start, trained = floats(Network(project.architecture).weights(0).to_bytes()), trained_part(project)
@@ -132,13 +138,13 @@ def test_two_ranks_keep_the_same_weights_and_match_one_rank_with_each_optimizer(
         first, second = ((floats(each.weights) - start)[trained] for each in (single, reports[-1]))
         return np.linalg.norm(first - second) / np.linalg.norm(first)
 
-    for spec, tolerance, (reports, sizes) in zip(specs, tolerances, results, strict=True):
+    for spec, tolerance, (reports, sums) in zip(specs, tolerances, results, strict=True):
         assert started_of(reports).execution == spec.execution
-        assert sum(count >= trained.sum() for count in sizes) == 3, "one synchronisation per update"
+        assert [count > 1 for count in sums] == [True] * 3, "one sum per update, in buckets"
         same, other = distance(spec, Layout(1, 16, 2), reports), distance(spec, Layout(1, 8, 1), reports)
         print(spec.settings.optimizer, spec.precision, "distance from one rank, and from half the batch:", same, other)
         assert same < tolerance < other
-    assert sum(count >= trained.sum() for count in unlike_sizes) == 6, "unlike devices also share the weights"
+    assert len(unlike_sums) == 6, "unlike devices also share the weights"
 
 
 def test_validation_split_over_ranks_scores_like_one_rank(demo_data, tmp_path):

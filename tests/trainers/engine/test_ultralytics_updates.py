@@ -174,7 +174,7 @@ def test_two_ranks_give_one_ranks_updates(device, model, execution, alone, monke
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     trainer = native_trainer(model, images=16, epochs=2, warmup_epochs=0, optimizer="MuSGD", lr0=0.001)
     one, two = (spec_for(trainer, x, precision="fp32", execution=execution) for x in ((1, 8, 2), (2, 8, 1)))
-    [(together, sizes)] = run_ranks(trainer.project, [two], device, prepare=prepare_rank)
+    [(together, sums)] = run_ranks(trainer.project, [two], device, prepare=prepare_rank)
     group = alone(device)
     reports = list(train(trainer.project, one, group))
     with closing(started_session(trainer, replace(one, execution="eager"), group)) as session:
@@ -183,7 +183,7 @@ def test_two_ranks_give_one_ranks_updates(device, model, execution, alone, monke
         (execution, ())
     ] * 2
     assert distance(*(weights_of(load(each[-1].weights)) for each in (together, reports)), start) < 1e-3
-    assert sizes.count(max(sizes)) == 4
+    assert [count > 1 for count in sums] == [True] * 4, "one sum per update, in buckets"
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "MuSGD", "AdamW", "muon"])
