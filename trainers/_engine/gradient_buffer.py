@@ -76,13 +76,13 @@ class GradientBuffer:
 
         `waiting` times the part that the pass does not hide.
         """
-        self._started = started = []
+        self._started = []
         try:
             yield
             with waiting.timing():
                 if self._overlaps:
                     self._start(len(self._buckets))  # The replay of a graph calls no hook.
-                    for work in started:
+                    for work in self._started:
                         work.wait()
                 else:
                     self._group.all_reduce(self.whole)
