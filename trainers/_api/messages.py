@@ -150,6 +150,8 @@ class Started:
     train_s: float = 0.0
     execution: Execution = "eager"
     augmentation: Device = "cpu"
+    decoding: Device = "cpu"
+    """Where the JPEGs beyond the cache are decoded."""
     fallbacks: tuple[str, ...] = ()
     """Each entry names a faster method that could not be used, and says why."""
     cached_share: float | None = None

@@ -63,9 +63,14 @@ class TrainSession:
         loader = loader_of(project, spec, group.device)
         self.loader = self._stack.enter_context(closing(loader))
         self._fallbacks += filter(None, group.all_gather(loader.cache.problem))
+        uses_kernels = self._on_gpu and spec.execution != "eager"
+        if decodes := uses_kernels and any(group.all_gather(loader.could_decode_on_gpu())):
+            _freeze_gc(with_compiler=True)  # torchvision imports the compiler.
         self.updater = Updater(project, spec, group)
-        if self._on_gpu and spec.execution != "eager":
+        if uses_kernels:
             self._choose_augmenter()
+        if decodes and loader.augments_on_gpu:
+            self._choose_decoder()
         for execution in EXECUTIONS[EXECUTIONS.index(spec.execution) :: -1]:
             if execution == "graphed" and not self._on_gpu:
                 continue
@@ -87,6 +92,7 @@ class TrainSession:
         return self.meters.started(
             self.updater,
             augmentation="cuda" if loader.augments_on_gpu else "cpu",
+            decoding="cuda" if loader.decodes_on_gpu else "cpu",
             fallbacks=tuple(dict.fromkeys(self._fallbacks)),
             cached_share=min(share for share, _ in shares),
             card_cache_mib=max(mib for _, mib in shares) if self._on_gpu else None,
@@ -118,6 +124,12 @@ class TrainSession:
             self._fallbacks.append(f"augmentation on the GPU failed ({problem})")
             self.loader.augment_on_cpu()
             release_gpu_cache()
+
+    def _choose_decoder(self) -> None:
+        """Switches to decoding JPEGs on the GPU, unless a test image fails on any rank."""
+        if problem := self._attempt(self.loader.decode_on_gpu):
+            self._fallbacks.append(f"decoding JPEGs on the GPU, which needs torchvision, failed ({problem})")
+            self.loader.decode_on_cpu()
 
     def _prepare(self, execution: Execution, shapes: Sequence[Shape]) -> Generator[Heartbeat, None, str | None]:
         """Warms up and captures `execution` for every shape, and the optimizer's step. Returns any rank's error.

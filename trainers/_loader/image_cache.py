@@ -1,7 +1,7 @@
 """Caches decoded training images in one file of bounded size, which all processes of a machine share.
 
 All images are used equally often, so no image is more worth caching than another. The file holds the first ones that
-fit, and the others are decoded at each use. The pixels are the same either way.
+fit, and the others are decoded at each use.
 """
 
 import fcntl
@@ -53,14 +53,15 @@ class ImageCache:
         With `fitted`, each image is resized until its longer side is the input's.
         """
         cv2.setNumThreads(0)
-        self._paths, self._largest, self._fitted = paths, largest, fitted
+        self.paths, self.channels, self._largest, self._fitted = paths, largest.channels, largest, fitted
         self._file: BinaryIO | None = None
         self._lease: disk_cache.Lease | None = None
         self.index: NDArray[np.int64] = np.empty((0, 6), np.int64)
         """An `index_row` for each image in the file."""
         self.problem: str | None = None
         limit = psutil.virtual_memory().total // 4 if limit_bytes is None else limit_bytes
-        self.key = _key(paths, largest, limit) + "-fitted" * fitted
+        key, self.file_bytes = _key_and_sizes(paths, largest, limit)
+        self.key = key + "-fitted" * fitted
         """The file's name: a hash of everything that affects its content."""
         if not limit:
             return
@@ -76,20 +77,28 @@ class ImageCache:
             raise
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.paths)
 
     @property
     def cached_bytes(self) -> int:
-        return int(self.index[:, 1:3].prod(axis=1).sum()) * self._largest.channels
+        return int(self.index[:, 1:3].prod(axis=1).sum()) * self.channels
 
     def read(self, number: int) -> DecodedImage:
         """Returns an image from the file, or decodes it if it is not cached. This is thread-safe."""
         if number >= len(self.index):
-            return self._decode(self._paths[number])
+            return self._decode(self.paths[number])
         start, width, height, *mean = self.index[number].tolist()
-        pixels = np.empty((height, width, self._largest.channels), np.uint8)
+        pixels = np.empty((height, width, self.channels), np.uint8)
         self.read_into(pixels, start)
         return DecodedImage(pixels, tuple(mean))
+
+    def kept_size(self, width: int, height: int) -> tuple[int, int]:
+        """Returns the width and height to which an image is resized after decoding."""
+        if self._fitted:
+            side, longer = self._largest.width, max(width, height)
+            return -(-width * side // longer), -(-height * side // longer)
+        scale = _DETAIL * max(self._largest.width / width, self._largest.height / height)
+        return (round(width * scale), round(height * scale)) if scale < 1 else (width, height)
 
     def read_into(self, target: NDArray[np.uint8], start: int) -> None:
         """Fills `target` from the file. Unlike a memory map, this keeps the file out of a rank's resident memory."""
@@ -142,7 +151,7 @@ class ImageCache:
         room, claimed = limit, 0
         try:
             with path.open("wb") as file, ThreadPoolExecutor(threads) as pool:
-                rounds = (self._paths[at : at + _IMAGES_PER_ROUND] for at in range(0, len(self), _IMAGES_PER_ROUND))
+                rounds = (self.paths[at : at + _IMAGES_PER_ROUND] for at in range(0, len(self), _IMAGES_PER_ROUND))
                 for image in (image for paths in rounds for image in pool.map(self._decode, paths)):
                     if (end := file.tell() + image.pixels.nbytes) > limit:
                         break
@@ -165,14 +174,9 @@ class ImageCache:
         return room
 
     def _decode(self, path: str) -> DecodedImage:
-        pixels = read_image(path, self._largest.channels)
+        pixels = read_image(path, self.channels)
         height, width = pixels.shape[:2]
-        scale = _DETAIL * max(self._largest.width / width, self._largest.height / height)
-        if self._fitted:
-            across, down = (-(-side * self._largest.width // max(width, height)) for side in (width, height))
-            pixels = with_channel_axis(cv2.resize(pixels, (across, down), interpolation=cv2.INTER_LINEAR))
-        elif scale < 1:
-            size = (round(width * scale), round(height * scale))
+        if (size := self.kept_size(width, height)) != (width, height):
             pixels = with_channel_axis(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR))
         return DecodedImage(pixels, tuple(round(value) for value in cv2.mean(pixels)[:3]))
 
@@ -184,10 +188,13 @@ def _stored_room(path: Path) -> int | None:
     return None
 
 
-def _key(paths: Sequence[str], largest: Shape, limit: int) -> str:
+def _key_and_sizes(paths: Sequence[str], largest: Shape, limit: int) -> tuple[str, NDArray[np.int64]]:
+    """Returns the cache's key, and the bytes of each image's file."""
+    sizes = np.zeros(len(paths), np.int64)
     digest = hashlib.sha256(repr((_FORMAT, cv2.__version__, largest, limit)).encode())
-    for path in paths:
+    for number, path in enumerate(paths):
         with suppress(OSError):  # A missing file is reported when it is decoded.
             status = Path(path).stat()
+            sizes[number] = status.st_size
             digest.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:32], sizes

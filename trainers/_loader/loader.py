@@ -20,6 +20,7 @@ from trainers._loader.augment import Draws
 from trainers._loader.augment_cpu import Augment, Compose, CpuAugmenter, Pending, to_device
 from trainers._loader.augment_gpu import GpuAugmenter, Kernel, gpu_cache_bytes
 from trainers._loader.image_cache import ImageCache
+from trainers._loader.jpeg_decoder import JpegDecoder, candidates_of, has_hardware_decoder
 
 # Small micro-batches are augmented together in chunks, since the CPU's overhead per chunk hardly depends on its size.
 _EXAMPLES_PER_CHUNK = 64
@@ -61,20 +62,38 @@ class BatchLoader(ABC):
         self._pool = None
         if device.type == "cuda":  # One core is left free to launch the GPU's work.
             self._pool = ThreadPoolExecutor(max(1, cpus - 1), "loader", torch.cuda.set_device, (device,))
-        self._augmenter: CpuAugmenter | GpuAugmenter
-        self.augment_on_cpu()
+        self._augmenter: CpuAugmenter | GpuAugmenter = CpuAugmenter(cache, augment, device, self._pool)
 
     @property
     def augments_on_gpu(self) -> bool:
         return isinstance(self._augmenter, GpuAugmenter)
 
+    @property
+    def decodes_on_gpu(self) -> bool:
+        return isinstance(self._augmenter, GpuAugmenter) and self._augmenter.uploader.decoder is not None
+
     def augment_on_cpu(self) -> None:
+        self._stop_feeders()
         self._augmenter = CpuAugmenter(self.cache, self._augment, self._device, self._pool)
 
     def augment_on_gpu(self) -> None:
         assert self._pool
+        self._stop_feeders()
         self._augmenter = GpuAugmenter(self.cache, self._kernel(), self._device, self._pool)
         self._augmenter.fill_gpu_cache()
+
+    def could_decode_on_gpu(self) -> bool:
+        """True if some JPEGs lie beyond the cache, and the GPU has a decoder for them."""
+        return bool(self._pool and has_hardware_decoder(self._device) and candidates_of(self.cache).any())
+
+    def decode_on_gpu(self) -> None:
+        """Lets the GPU, which must already augment, decode the JPEGs beyond the cache. Raises an error if it cannot."""
+        assert isinstance(self._augmenter, GpuAugmenter)
+        self._augmenter.uploader.decoder = JpegDecoder(self.cache, self._device)
+
+    def decode_on_cpu(self) -> None:
+        if isinstance(self._augmenter, GpuAugmenter):
+            self._augmenter.uploader.decoder = None
 
     def load(self, requests: Iterable[Request]) -> Iterator[MicroBatch]:
         """Yields a micro-batch for each request.
@@ -84,7 +103,7 @@ class BatchLoader(ABC):
         uploading = self._pool and not (self.augments_on_gpu and gpu_cache_bytes())
         queued: deque[torch.cuda.Event] = deque()
         for chunk, pending in self._prefetched(requests, _EXAMPLES_AHEAD if uploading else 0):
-            # Pending uploads hold pinned memory, so the CPU must not run far ahead of the GPU.
+            # Queued examples hold memory, so the CPU must not run far ahead of the GPU.
             if len(queued) == _CHUNKS_QUEUED_ON_GPU:
                 queued.popleft().synchronize()
             pixels, labels = pending()
@@ -100,9 +119,14 @@ class BatchLoader(ABC):
         return 0
 
     def close(self) -> None:
+        self._stop_feeders()
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
         self.cache.close()
+
+    def _stop_feeders(self) -> None:
+        if isinstance(self._augmenter, GpuAugmenter):
+            self._augmenter.close()
 
     def _prefetched(self, requests: Iterable[Request], ahead: int) -> Iterator[tuple[list[Request], Pending]]:
         """Submits chunks to the augmenter, and yields each one once `ahead` more examples have been submitted."""
