@@ -3,11 +3,11 @@
     python -m benchmarks.speed.large_dataset FOLDER yolov4-tiny.cfg yolo26n.yaml
 
 FOLDER gets 50,000 generated JPEGs, which take 5 GB and are used again by the next run. It also gets the image cache,
-which takes a little over a quarter of the GPU's memory. Every case is a real trial of as many images as were generated.
+which takes up to 12 GB. Every case is a real trial, cut short after a few seconds. The reference repeats 2,000 of the
+images. So does the case in the cache file, which keeps them off the GPU rather than fill a quarter of its memory.
 """
 
 import argparse
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,6 @@ from benchmarks.speed import photos
 from benchmarks.speed.__main__ import adapted, show
 from benchmarks.speed.native import Case, Figures, measure
 from trainers._io.disk_cache import LIMIT_VARIABLE
-from trainers._loader.augment_gpu import _MOST_SHARE_OF_GPU
 
 _FEW_IMAGES = 2000
 _ON_GPU, _IN_FILE, _BEYOND = "cached on the GPU", "cached in the file", "beyond the cache"
@@ -29,14 +28,10 @@ _ON_GPU, _IN_FILE, _BEYOND = "cached on the GPU", "cached in the file", "beyond 
 def cases_of(base: Case, cache_bytes: int, cores: list[int]) -> Iterator[tuple[str, Case]]:
     """Yields each case with where its images should lie. The first is the reference."""
     few = replace(base, distinct=min(_FEW_IMAGES, base.images // 4), cache_bytes=2**40)
-    kinds = [
-        (_ON_GPU if torch.cuda.is_available() else _IN_FILE, few),
-        (_BEYOND, replace(base, cache_bytes=cache_bytes)),
-    ]
+    yield _ON_GPU if torch.cuda.is_available() else _IN_FILE, replace(few, cores=max(cores))
+    yield from ((_BEYOND, replace(base, cache_bytes=cache_bytes, cores=count)) for count in cores)
     if torch.cuda.is_available():
-        too_many = 1.02 * _MOST_SHARE_OF_GPU * torch.cuda.get_device_properties(0).total_memory / photos.DECODED_BYTES
-        kinds.append((_IN_FILE, replace(few, distinct=min(base.images, math.ceil(too_many)))))
-    return ((kind, replace(case, cores=count)) for kind, case in kinds for count in cores)
+        yield from ((_IN_FILE, replace(few, gpu_cache=False, cores=count)) for count in cores)
 
 
 def where(figures: Figures) -> str:
@@ -49,6 +44,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", type=Path, nargs="+", help="Darknet cfgs, and names of Ultralytics models")
     parser.add_argument("--images", type=int, default=50_000)
+    parser.add_argument("--seconds", type=float, default=3, help="for how long each case is timed, at least")
     parser.add_argument("--cache-gib", type=float, default=4, help="the sweep file's cache")
     parser.add_argument("--cores", type=int, nargs="+", default=[16, 4])
     parser.add_argument("--batch", type=int, default=64, help="for Ultralytics models. A cfg's is 64")
@@ -62,7 +58,7 @@ def main() -> int:
     data, series, expected = photos.generate(given.folder, given.images), [], {}
     (cfgs := given.folder / "cfgs").mkdir(exist_ok=True)
     for model in given.models:
-        base = Case(model, data, execution=given.execution, images=given.images)
+        base = Case(model, data, execution=given.execution, images=given.images, seconds=given.seconds)
         if model.suffix == ".cfg":
             base = replace(base, cfg=adapted(model, photos.CLASSES, cfgs))
         else:

@@ -1,6 +1,8 @@
 """Times the native trainer in separate processes, which compile in parallel and are then timed one at a time."""
 
+import json
 import logging
+import math
 import multiprocessing
 import os
 import tempfile
@@ -8,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise, takewhile
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -24,9 +27,12 @@ from trainers._darknet.project import read_project
 from trainers._datasets.dataset import Split
 from trainers._engine.loop import train
 from trainers._engine.profile import profile
+from trainers._loader import augment_gpu
 from trainers._ultralytics.project import AnyProject
 
 Figures = dict[str, Any]
+_CONDITIONS = ("device_name", "precision", "execution", "decoding", "fallbacks", "cached_share", "card_cache_mib")
+_WINDOWS = 5
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,11 @@ class Case:
     """The training list is repeated to this length, and a real trial trains for as many images."""
     distinct: int | None = None
     """With `images`, the training list gets this length instead."""
+    seconds: float = math.inf
+    """With `images`, the trial is cut short once it has trained for so long."""
     cache_bytes: int | None = None
+    gpu_cache: bool = True
+    """If false, the images stay off the GPU even if they fit."""
     recipe: Mapping[str, Any] | None = None
     """If `cfg` is an Ultralytics model, its training arguments."""
 
@@ -78,35 +88,47 @@ def measure(series: Sequence[Mapping[str, Case]]) -> Iterator[tuple[str, Figures
 
 
 def _serve(cases: Mapping[str, Case], pipe: Connection) -> None:
-    everywhere = sorted(os.sched_getaffinity(0))
+    everywhere, share_of_gpu = sorted(os.sched_getaffinity(0)), augment_gpu._MOST_SHARE_OF_GPU
     with only_rank() as group:
         for number, (name, case) in enumerate(cases.items()):
             for thread in psutil.Process().threads():
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, everywhere[: case.cores])
+            augment_gpu._MOST_SHARE_OF_GPU = share_of_gpu * case.gpu_cache
+            if not case.gpu_cache:
+                augment_gpu.release_gpu_cache()
             project, spec = _trial_of(case)
             began = time.perf_counter()
             reports = (train if case.images else profile)(project, spec, group)
             started = next(report for report in reports if isinstance(report, Started))
             figures = {"start_up_s": time.perf_counter() - began, "cores": spec.cpus} | {
-                key: getattr(started, key)
-                for key in ("device_name", "precision", "execution", "fallbacks", "cached_share", "card_cache_mib")
+                key: getattr(started, key) for key in _CONDITIONS
             }
             if not number:
                 pipe.send("ready")
                 pipe.recv()
-            pipe.send((name, figures | (_of_trial(reports, spec) if case.images else vars(list(reports)[-1]))))
+            figures |= _of_trial(reports, spec, case.seconds) if case.images else vars(list(reports)[-1])
+            pipe.send((name, figures))
             reports.close()
     pipe.send(None)
 
 
+@cache
+def _read(cfg: Path, data: Path, recipe: str) -> Any:
+    """Returns a cfg's project, or with a `recipe` in JSON a model's trainer. A series reads its dataset only once."""
+    if arguments := json.loads(recipe):
+        return trainer_of("native", str(cfg), data, **arguments)
+    return read_project(read_cfg(cfg), data, None)
+
+
 def _trial_of(case: Case) -> tuple[AnyProject, TrialSpec]:
+    read = _read(case.cfg, case.data, json.dumps(case.recipe))
     if case.recipe:
-        trainer = trainer_of("native", str(case.cfg), case.data, **case.recipe)
+        trainer = read
         project, layout = trainer.project, Layout(1, case.recipe["batch"], case.subdivisions)
         schedule = trainer.snapped(trainer.resized(case.images) if case.images else trainer.schedule, layout)
     else:
-        project = read_project(read_cfg(case.cfg), case.data, None)
+        project = read
         layout, whole = Layout(1, project.recipe.batch, case.subdivisions), project.recipe.schedule
         schedule = whole.resized(case.images or whole.images).snapped(layout.global_batch)
     if case.images:
@@ -126,12 +148,16 @@ def _trial_of(case: Case) -> tuple[AnyProject, TrialSpec]:
     )
 
 
-def _of_trial(reports: Iterator[Any], spec: TrialSpec) -> Figures:
+def _of_trial(reports: Iterator[Any], spec: TrialSpec, seconds: float) -> Figures:
     """Returns a real trial's speed in five consecutive windows, and the resident memory at the end of each."""
     progress = (report for report in reports if isinstance(report, Progress) and report.images_per_s)
     training = takewhile(lambda report: report.images_seen < spec.schedule.images, progress)
-    seen = [(report, psutil.Process().memory_info().rss / 2**20) for report in training]
-    marks = [seen[(len(seen) - 1) * window // 5] for window in range(6)]
+    seen = []
+    for report in training:
+        seen.append((report, psutil.Process().memory_info().rss / 2**20))
+        if len(seen) > _WINDOWS and report.train_s - seen[0][0].train_s >= seconds:
+            break
+    marks = [seen[(len(seen) - 1) * window // _WINDOWS] for window in range(_WINDOWS + 1)]
     return {
         "images_per_s": [
             (end.images_seen - start.images_seen) / (end.train_s - start.train_s)

@@ -144,11 +144,14 @@ class Trial(Settings):
         return (self.start_up_s or 0) + (self.train_s or 0) + sum(each["eval_s"] for each in self.evaluations)
 
     def has_code_path_of(self, other: "Trial") -> bool:
-        """True if both have the same execution mode, augmentation device and cached share, so that speeds compare.
+        """True if both have the same execution mode, augmentation, decoding and cached share, so that speeds compare.
 
-        The share may differ with the `speed_params`, since the cache holds fewer images of a larger size.
+        The last two may differ with the `speed_params`, since the cache holds fewer images of a larger size.
         """
-        ours, theirs = (each.cached_share and round(each.cached_share, 1) for each in (self, other))
+        ours, theirs = (
+            (each.cached_share and round(each.cached_share, 1), each.environment.get("decoding") == "cuda")
+            for each in (self, other)
+        )
         is_same_code = all(self.environment.get(key) == other.environment.get(key) for key in _CODE_PATH)
         return is_same_code and (ours == theirs or self.speed_params != other.speed_params)
 

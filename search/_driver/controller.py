@@ -217,7 +217,8 @@ class TrialController:
 
     def _started(self, trial_id: str, report: Started) -> None:
         setup = {"device_name": report.device_name, "precision": report.precision, "backend": report.backend}
-        environment = setup | {"execution": report.execution, "augmentation": report.augmentation} | report.versions
+        code_path = {"execution": report.execution, "augmentation": report.augmentation, "decoding": report.decoding}
+        environment = setup | code_path | report.versions
         if not self._plan.trainer.capabilities.has_model:  # Nothing is known of how such a program computes.
             environment = {key: environment[key] for key in ("device_name", "nvidia_driver") if key in environment}
         refuse_other_conditions(

@@ -57,6 +57,7 @@ def test_a_size_without_a_clear_unit_is_refused(tmp_path, text):
     [
         {"environment": GRAPHED | {"execution": "compiled"}},
         {"environment": GRAPHED | {"augmentation": "cpu"}},
+        {"environment": GRAPHED | {"decoding": "cuda"}},
         {"cached_share": 0.5},
     ],
     ids=str,

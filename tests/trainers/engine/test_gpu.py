@@ -19,6 +19,7 @@ from trainers._engine.update import Updater
 from trainers._io.errors import OutOfMemory
 from trainers._loader.augment_gpu import gpu_cache_bytes
 from trainers._loader.darknet_loader import DarknetLoader
+from trainers._loader.jpeg_decoder import has_hardware_decoder
 from trainers._loader.loader import Request
 from trainers._model.loss import HeadLoss
 
@@ -171,6 +172,29 @@ def test_without_triton_the_cpu_augments(alone, monkeypatch):
     started = started_of(list(train(project, spec_of(project, (1, 16, 1), 2, execution="graphed"), alone(CUDA))))
     assert (started.execution, started.augmentation, started.card_cache_mib) == ("graphed", "cpu", 0)
     assert started.fallbacks[0].startswith("augmentation on the GPU failed (ModuleNotFoundError")
+
+
+def test_jpegs_beyond_the_cache_are_decoded_on_the_gpu_or_the_trial_says_why_not(alone, monkeypatch, tmp_path):
+    if not has_hardware_decoder(CUDA):
+        pytest.skip("needs a hardware JPEG decoder")
+    cv2.imwrite(str(tmp_path / "a.jpg"), np.full((96, 128, 3), 99, np.uint8))
+    split = Split.of([(str(tmp_path / "a.jpg"), np.float32([[0, 0.5, 0.5, 0.2, 0.2]]))] * 8)
+    project, group = demo_project(), alone(CUDA)
+    project = replace(project, dataset=replace(project.dataset, train=split))
+
+    def started(cache_bytes):
+        spec = spec_of(project, (1, 16, 1), 5, 1e-6, execution="graphed", cache_bytes=cache_bytes)
+        reports = list(train(project, spec, group))
+        assert isinstance(reports[-1], Finished)
+        report = started_of(reports)
+        return report.execution, report.augmentation, report.decoding, report.fallbacks
+
+    assert started(0) == ("graphed", "cuda", "cuda", ())
+    monkeypatch.setitem(sys.modules, "torchvision.io", None)
+    assert started(None) == ("graphed", "cuda", "cpu", ())
+    *path, [fallback] = started(0)
+    assert path == ["graphed", "cuda", "cpu"]
+    assert fallback.startswith("decoding JPEGs on the GPU, which needs torchvision, failed (ModuleNotFoundError")
 
 
 def test_images_that_are_uploaded_give_the_same_examples_as_those_cached_on_the_gpu():
