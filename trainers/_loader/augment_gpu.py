@@ -1,5 +1,6 @@
 """Augments images on the GPU. The source images are cached there if they fit, or else uploaded for each batch."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
@@ -41,6 +42,7 @@ class GpuAugmenter:
     def __init__(self, cache: ImageCache, augment: Kernel, device: torch.device, pool: Executor) -> None:
         self._cache, self._augment, self._device = cache, augment, device
         self._feeders = ThreadPoolExecutor(_FEEDERS, "feeder", _use_own_stream, (device,))
+        self._launching = threading.Lock()
         self.uploader = Uploader(cache, device, pool)
 
     def fill_gpu_cache(self) -> None:
@@ -67,7 +69,8 @@ class GpuAugmenter:
             index = np.ones((*draws.sources.shape, 6), np.int64)
             index[draws.sources >= 0] = rows
             transforms = compose(draws, index[..., 1:3])
-            return self._augment(pixels, index, transforms, shape), transforms.truths
+            with self._launching:  # Triton's first launch of a kernel is not thread-safe.
+                return self._augment(pixels, index, transforms, shape), transforms.truths
 
         if (pixels := _gpu_cache.get(self._cache.key)) is not None:
             return partial(augment, pixels, self._cache.index[sources])
