@@ -13,6 +13,8 @@ from torch import Tensor
 
 _VECTOR = 8
 VECTORS_PER_PROGRAM = 512
+MOST_ELEMENTS = 2**31 - 2**20
+"""The kernels count in 32 bits, and their last programs count somewhat past the end."""
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -22,8 +24,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def is_map(x: object) -> bool:
-    """True for a feature map whose elements the kernels can count in 32 bits."""
-    return isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and 0 < x.numel() < 2**31 - 2**16
+    return isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and 0 < x.numel() < MOST_ELEMENTS
 
 
 def empty_map(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -89,7 +89,7 @@ def _pool(
             if winners is None:
                 result += value
             else:
-                wins = (value > result) | (value != value)  # noqa: PLR0124 (a NaN must reach the loss)
+                wins = (value > result) | (value != value)  # A NaN must reach the loss.
                 result, winner = tl.where(wins, value, result), tl.where(wins, down * size + across, winner)
     at = offset(pixel, channel, vectors, vector)
     tl.store(target + at, result, exists)

@@ -4,6 +4,7 @@ Each function here has the signature of the one that it replaces, and returns No
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainers._kernels import copies, first_layer, windows
-from trainers._kernels.maps import is_map
+from trainers._kernels.maps import MOST_ELEMENTS, is_map
 from trainers._kernels.norm import ACTIVATIONS, NormActivation
 from trainers._model.activations import activate, normalize_and_activate
+from trainers._model.convolutions import Convolutions, Geometry
 
 _Sides = int | Sequence[int]
 # Triton has no tensor-core product on older GPUs.
@@ -22,12 +24,16 @@ _LEAST_CAPABILITY = 8
 
 
 class FusedLayers(TorchFunctionMode):
-    """A context for the forward pass. The backward pass then uses the kernels too."""
+    """A context for one forward pass of `network`. The backward pass then uses the kernels too."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self._replacements = _REPLACEMENTS | {functional.conv2d: partial(_conv2d, Convolutions(network.parameters()))}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        replacement, kwargs = _REPLACEMENTS.get(function), kwargs or {}
+        replacement, kwargs = self._replacements.get(function), kwargs or {}
         result = replacement(*args, **kwargs) if replacement else None
         return function(*args, **kwargs) if result is None else result
 
@@ -41,6 +47,7 @@ def _normalize_and_activate(x: Tensor, norm: nn.BatchNorm2d, activation: str) ->
 
 
 def _conv2d(
+    convolutions: Convolutions,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -49,17 +56,18 @@ def _conv2d(
     dilation: _Sides = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    if not is_map(x):
+    if not is_map(x) or isinstance(padding, str):
         return None
-    is_plain = bias is None and groups == 1 and _side(dilation) == 1 and _side(weight.shape[2:]) and not x.requires_grad
-    is_small = weight[0].numel() <= first_layer.MOST_TAPS and len(weight) <= first_layer.MOST_FILTERS
+    x = x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+    is_square = None not in map(_side, (weight.shape[2:], stride, padding))
+    is_small = weight.numel() <= len(weight) * first_layer.MOST_TAPS and len(weight) <= first_layer.MOST_FILTERS
     is_recent = not x.is_cuda or torch.cuda.get_device_capability(x.device)[0] >= _LEAST_CAPABILITY
-    if is_plain and is_small and is_recent and None not in (steps := (_side(stride), _side(padding))):
-        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-        return first_layer.FirstConvolution.apply(x.to(dtype), weight, *steps)
-    if not x.is_contiguous(memory_format=torch.channels_last):
-        x = copies.Dense.apply(x)
-    return functional.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    if is_square and is_small and is_recent and groups == _side(dilation) == 1 and not x.requires_grad:
+        y = first_layer.FirstConvolution.apply(x, weight, _side(stride), _side(padding))
+    else:
+        x = x if x.is_contiguous(memory_format=torch.channels_last) else copies.Dense.apply(x)
+        y = convolutions.convolve(x, weight, Geometry(_pair(stride), _pair(padding), _pair(dilation), groups))
+    return y if bias is None else y + bias.to(y.dtype)[:, None, None]
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
@@ -95,20 +103,22 @@ def _max_pool2d(
 
 def _interpolate(x: Tensor, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Tensor | None:
     is_whole = isinstance(scale_factor, int | float) and scale_factor % 1 == 0
-    fits = is_whole and is_map(x) and is_map(x[..., :1].expand(-1, -1, -1, x.shape[3] * int(scale_factor) ** 2))
+    fits = is_whole and is_map(x) and x.numel() * scale_factor**2 < MOST_ELEMENTS
     return windows.Upsample.apply(x, int(scale_factor)) if mode == "nearest" and fits else None
+
+
+def _pair(sides: _Sides) -> tuple[int, int]:
+    return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
 
 
 def _side(sides: _Sides) -> int | None:
     """Returns the one number that holds for the height and the width, or None if they differ."""
-    if isinstance(sides, int):
-        return sides
-    return sides[0] if sides[0] == sides[-1] else None
+    height, width = _pair(sides)
+    return height if height == width else None
 
 
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     normalize_and_activate: _normalize_and_activate,
-    functional.conv2d: _conv2d,
     torch.cat: _cat,
     Tensor.chunk: _chunk,
     Tensor.add: _add,

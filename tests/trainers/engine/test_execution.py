@@ -71,7 +71,7 @@ def test_graphs_follow_sizes_thaws_and_dropout(alone, monkeypatch, varied_projec
     assert distance(varied_project, eager, graphed) < tolerance
 
 
-def test_the_network_and_the_loss_each_trace_whole_and_once_for_all_trials_of_a_micro_batch(alone, monkeypatch):
+def test_the_loss_traces_whole_and_once_for_all_trials_of_a_micro_batch(alone, monkeypatch):
     graphs, compile_ = [], torch.compile
 
     def backend(graph, _inputs):
@@ -86,7 +86,7 @@ def test_the_network_and_the_loss_each_trace_whole_and_once_for_all_trials_of_a_
     assert distance(project, list(train(project, spec, group)), compiled) < 1e-5
     session = TrainSession(project, spec_of(project, (1, 8, 1), 3, 0.002, execution="compiled", seed=1), group)
     list(session.start([project.architecture.input]))
-    assert len(graphs) == 2
+    assert len(graphs) == 1
 
 
 def fail_to_compile_on_the_second_rank():

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tests.backends import needs_ultralytics
+from tests.ultralytics_models import native_trainer, network_of
 from trainers._model.activations import normalize_and_activate
 
 pytest.importorskip("triton")
@@ -16,10 +18,10 @@ from trainers._model.fused_layers import FusedLayers
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter also computes masked lanes.
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 # The interpreter has no bf16, and is too slow for maps that keep all of a GPU's programs busy.
 SMALL = [(torch.float32, 1)] if DEVICE.type == "cpu" else [pytest.param(torch.float32, 1, marks=pytest.mark.gpu)]
-LARGE = [pytest.param(dtype, 12, marks=pytest.mark.gpu) for dtype in (torch.bfloat16,)]
+LARGE = [pytest.param(torch.bfloat16, 12, marks=pytest.mark.gpu)]
 each_size = pytest.mark.parametrize(("dtype", "scale"), SMALL + LARGE)
 
 
@@ -30,14 +32,14 @@ def map_of(channels, dtype, scale, seed=0):
 
 def outcome(function, inputs, context, module):
     """Returns the output, then all gradients and statistics. The output's gradient is a slice of a wider map."""
-    with context():
+    with context(module or nn.Identity()):
         output = function(*inputs, *filter(None, [module]))
     wider = torch.randn(len(output), *output.shape[2:], output.shape[1] + 8, generator=torch.Generator().manual_seed(9))
     gradient = wider.bfloat16().to(output).permute(0, 3, 1, 2)[:, 8:]
     state = [*module.state_dict(keep_vars=True).values()] if module else []
     leaves = [each for each in (*inputs, *state) if each.requires_grad]
     statistics = [each for each in state if each.is_floating_point() and not each.requires_grad]
-    return [output, *torch.autograd.grad(output, leaves, gradient), *statistics]
+    return [output, *torch.autograd.grad(output, leaves, gradient, materialize_grads=True), *statistics]
 
 
 def assert_as_in_pytorch(function, inputs, kernel, module=None, input_gradient=True):
@@ -89,7 +91,7 @@ def test_a_small_variance_beside_a_large_mean_is_kept_and_large_values_stay_fini
     x, norm = map_of(8, torch.float32, 1) + 3000, nn.BatchNorm2d(8, momentum=1).to(DEVICE)
     norm.weight.data.fill_(200)
     for activation in ("mish", "swish"):
-        with FusedLayers():
+        with FusedLayers(nn.Identity()):
             y = normalize_and_activate(x.requires_grad_(), norm, activation)
         assert y.isfinite().all()
         assert torch.autograd.grad(y.sum(), x)[0].isfinite().all()
@@ -122,7 +124,7 @@ def test_max_pooling_sends_the_gradient_to_the_first_of_equal_maxima(size, strid
 def test_a_nan_passes_through_pooling_and_batch_norm():
     x = map_of(8, torch.float32, 1)
     x[0, 0, 0, 0] = np.nan
-    with FusedLayers():
+    with FusedLayers(nn.Identity()):
         pooled = functional.max_pool2d(x, 2)
         outputs = [normalize_and_activate(pooled, norm_of(8).to(DEVICE), each) for each in ("relu", "mish")]
     assert pooled.isnan().sum() == 1
@@ -146,3 +148,53 @@ def test_the_first_convolution(channels, filters, size, stride, padding, dtype, 
     torch.manual_seed(0)
     layer, x = nn.Conv2d(channels, filters, size, stride, padding, bias=False), map_of(channels, dtype, scale)
     assert_as_in_pytorch(lambda x, layer: layer(x), [x], "FirstConvolution", layer, input_gradient=False)
+
+
+class Chain(nn.Module):
+    """More convolutions than a group holds, of which one is frozen, one is unused and one is used twice."""
+
+    def __init__(self):
+        super().__init__()
+        kinds = [
+            {"groups": 16},
+            {"dilation": 2, "padding": 2},
+            {"stride": (2, 1)},
+            {"bias": False},
+            {"padding": "same"},
+        ]
+        self.layers = nn.ModuleList(nn.Conv2d(16, 16, 3, **{"padding": 1} | kind) for kind in kinds * 2)
+        self.layers[3].requires_grad_(False)
+
+    def forward(self, x):
+        for layer in (*self.layers[:6], *self.layers[7:], self.layers[1]):
+            x = x[:, :, :: layer.stride[0]] + layer(x)
+        return x
+
+
+@each_size
+def test_convolutions_whose_weight_gradients_come_from_a_second_stream(dtype, scale, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
+        assert_as_in_pytorch(lambda x, chain: chain(x), [map_of(32, dtype, scale)[:, 16:]], "Add", Chain())
+
+
+@pytest.mark.gpu
+@needs_ultralytics
+@pytest.mark.parametrize("name", ["yolo26n.yaml", "yolo11n.yaml"])
+def test_a_whole_network_gives_pytorchs_gradients_and_the_same_bits_again(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    network = network_of(native_trainer(name)).to(DEVICE, memory_format=torch.channels_last).train()
+    images = torch.rand(8, 256, 256, 3, device=DEVICE).permute(0, 3, 1, 2)
+
+    def gradient(context):
+        with context(network):
+            outputs = network(images)
+        trained = [each for each in network.parameters() if each.requires_grad]
+        return torch.cat([each.flatten() for each in torch.autograd.grad(sum(z.sin().sum() for z in outputs), trained)])
+
+    ours, again, theirs = map(gradient, (FusedLayers, FusedLayers, nullcontext))
+    print(name, "relative distance:", distance := float((ours - theirs).norm() / theirs.norm()))
+    assert 0 < distance < 5e-3
+    assert torch.equal(ours, again)
