@@ -1,4 +1,4 @@
-"""Times the native trainer, its network alone, Darknet and Ultralytics on one GPU, in one run.
+"""Times the native trainer, plain PyTorch, Darknet and Ultralytics on one GPU, in one run.
 
 python -m benchmarks.speed bccd.data CFGS [--darknet BINARY] [--ultralytics]
 
@@ -10,17 +10,21 @@ import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
 from benchmarks.speed import darknet, ultralytics
-from benchmarks.speed.native import Case, Figures, measure
+from benchmarks.speed.ceiling import ceiling
+from benchmarks.speed.native import Case, series
+from benchmarks.speed.turns import Figures, Job, Results, in_turns
 from trainers._darknet.cfg import read_cfg
 from trainers._darknet.editing import edited
 from trainers._datasets.reading import read_dataset
 
 NETWORKS = ("yolov4-tiny", "yolov3-tiny", "yolov4")
-PEER_S = 8
+_DARKNET_S = 8
 
 
 def adapted(stock: Path, classes: int, folder: Path) -> Path:
@@ -34,36 +38,21 @@ def adapted(stock: Path, classes: int, folder: Path) -> Path:
     return folder / stock.name
 
 
-def series_of(cfgs: dict[str, Path], data: Path) -> list[dict[str, Case]]:
-    tiny, v3, v4 = (Case(cfgs[name], data) for name in NETWORKS)
-    return [
-        {
-            "yolov4-tiny": tiny,
-            "yolov4-tiny, 4 cores": replace(tiny, cores=4),
-            "yolov4-tiny, 50,000 images, 4 GiB cache": replace(tiny, images=50_000, cache_bytes=4 * 2**30),
-        },
-        {"yolov4-tiny, micro-batch 16": replace(tiny, subdivisions=4)},
-        {
-            "yolov4-tiny, graphed": replace(tiny, execution="graphed"),
-            "yolov4-tiny, eager": replace(tiny, execution="eager"),
-            "yolov4-tiny, eager, fp32": replace(tiny, execution="eager", precision="fp32"),
-        },
-        {"yolov3-tiny": v3},
-        {"yolov4, micro-batch 8": replace(v4, subdivisions=8)},
-    ]
+def jobs_of(network: str, cfg: Path, data: Path) -> Iterator[Job]:
+    case = Case(cfg, data, subdivisions=8 if network == "yolov4" else 1)
+    cases = {network: case, f"{network}, graphed": replace(case, execution="graphed")}
+    if network == "yolov4-tiny":
+        cases[f"{network}, micro-batch 16"] = replace(case, subdivisions=4)
+        cases[f"{network}, eager"] = replace(case, execution="eager")
+        cases[f"{network}, eager, fp32"] = replace(case, execution="eager", precision="fp32")
+    yield partial(series, cases)
+    yield partial(ceiling, f"{network}, plain compiled network", case)
 
 
-def peers(arguments: argparse.Namespace, cfg: Path, folder: Path) -> Iterator[tuple[str, Figures]]:
-    if binary := arguments.darknet:
-        for name, half in (("Darknet, yolov4-tiny, TF32", False), ("Darknet, yolov4-tiny, FP16", True)):
-            speeds = darknet.speed(binary, cfg, arguments.data, PEER_S, half=half)
-            yield name, {"images_per_s": speeds, "build": darknet.describe(binary)}
-    if arguments.ultralytics:
-        speeds = ultralytics.speed(arguments.data, folder, seconds=PEER_S)
-        yield (
-            "Ultralytics, yolov3-tiny",
-            {"images_per_s": speeds, "build": ultralytics.describe(len(read_dataset(arguments.data).classes))},
-        )
+def darknet_speeds(binary: Path, cfg: Path, data: Path) -> Results:
+    for name, half in (("Darknet, yolov4-tiny, TF32", False), ("Darknet, yolov4-tiny, FP16", True)):
+        speeds = darknet.speed(binary, cfg, data, _DARKNET_S, half=half)
+        yield name, {"images_per_s": speeds, "build": darknet.describe(binary)}
 
 
 def show(name: str, figures: Figures) -> None:
@@ -87,11 +76,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         cfgs = {name: adapted(arguments.cfgs / f"{name}.cfg", classes, folder) for name in NETWORKS}
-        series = series_of(cfgs, arguments.data)
-        series = [cases for cases in series if next(iter(cases.values())).cfg.stem in arguments.only]
-        for results in (measure(series), peers(arguments, cfgs["yolov4-tiny"], folder)):
-            for name, figures in results:
-                show(name, figures)
+        jobs = [job for name in arguments.only for job in jobs_of(name, cfgs[name], arguments.data)]
+        if arguments.ultralytics:
+            options = {"model": "yolov3-tiny.yaml", "batch": 64, "size": 416}
+            jobs.append(partial(ultralytics.speed, "Ultralytics, yolov3-tiny", arguments.data, options))
+        peers = darknet_speeds(arguments.darknet, cfgs["yolov4-tiny"], arguments.data) if arguments.darknet else ()
+        for name, figures in chain(in_turns(jobs), peers):
+            show(name, figures)
 
 
 if __name__ == "__main__":

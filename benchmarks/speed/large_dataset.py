@@ -11,6 +11,7 @@ import argparse
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -18,7 +19,8 @@ import torch
 
 from benchmarks.speed import photos
 from benchmarks.speed.__main__ import adapted, show
-from benchmarks.speed.native import Case, Figures, measure
+from benchmarks.speed.native import Case, series
+from benchmarks.speed.turns import Figures, in_turns
 from trainers._io.disk_cache import LIMIT_VARIABLE
 
 _FEW_IMAGES = 2000
@@ -55,7 +57,7 @@ def main() -> int:
         parser.error(f"--cores: this process may use only {available}")
     os.environ["XDG_CACHE_HOME"] = str(given.folder.absolute() / "cache")
     os.environ.setdefault(LIMIT_VARIABLE, "1024")  # The default would leave half of the disk unused.
-    data, series, expected = photos.generate(given.folder, given.images), [], {}
+    data, by_model, expected = photos.generate(given.folder, given.images), [], {}
     (cfgs := given.folder / "cfgs").mkdir(exist_ok=True)
     for model in given.models:
         base = Case(model, data, execution=given.execution, images=given.images, seconds=given.seconds)
@@ -64,15 +66,15 @@ def main() -> int:
         else:
             sizes = {"imgsz": given.imgsz, "batch": given.batch, "nbs": given.batch}
             base = replace(base, recipe=sizes | {"optimizer": "AdamW", "lr0": 0.001, "close_mosaic": 0})
-        series.append({})
+        by_model.append({})
         for kind, case in cases_of(base, int(given.cache_gib * 2**30), given.cores):
             name = f"{model.stem}, {case.distinct or case.images:,} images {kind}, {case.cores} cores"
-            series[-1][name], expected[name] = case, kind
+            by_model[-1][name], expected[name] = case, kind
     results = {}
-    for name, figures in measure(series):
+    for name, figures in in_turns([partial(series, cases) for cases in by_model]):
         show(name, figures)
         results[name] = figures
-    for reference, *others in series:
+    for reference, *others in by_model:
         print(f"\nAs a share of {reference}, on {results[reference]['device_name']}:")
         for name in others:
             print(f"  {name}: {median(results[name]['images_per_s']) / median(results[reference]['images_per_s']):.1%}")

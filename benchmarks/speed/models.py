@@ -1,20 +1,43 @@
-"""Times Ultralytics' models in the native trainer and in Ultralytics, on one GPU and in one run.
+"""Times Ultralytics' models in the native trainer, in plain PyTorch and in Ultralytics, on one GPU and in one run.
 
 python -m benchmarks.speed.models data.yaml [--models yolo26n.yaml yolo11s.yaml] [--batches 16 64] [--imgsz 640]
 
-Both train with AdamW and the default augmentation. Ultralytics has its images in RAM and a worker per core.
+Both trainers use AdamW and the default augmentation, and Ultralytics has its images in RAM. All get ready side by side,
+so the defaults need a GPU of over 100 GB.
 """
 
 import argparse
-import tempfile
+import os
+from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 from benchmarks.speed import ultralytics
-from benchmarks.speed.__main__ import PEER_S, show
-from benchmarks.speed.native import Case, measure
+from benchmarks.speed.__main__ import show
+from benchmarks.speed.ceiling import ceiling
+from benchmarks.speed.native import Case, series
+from benchmarks.speed.turns import Job, in_turns
+from trainers._api.messages import Execution
 
-_PEERS = {"as it is": {}, "compiled, bf16": {"compile": True, "amp": "bf16"}}
+_SETTINGS = {
+    "defaults": {"workers": 8, "deterministic": True},
+    "best": {"workers": os.cpu_count(), "compile": True, "amp": "bf16"},
+}
+PEERS = ("ceiling", *_SETTINGS)
+
+
+def jobs_of(
+    data: Path, model: str, batch: int, size: int, execution: Execution, peers: Collection[str]
+) -> Iterator[Job]:
+    recipe = {"imgsz": size, "batch": batch, "nbs": batch, "optimizer": "AdamW", "lr0": 0.001}
+    name = f"{model}, batch {batch}"
+    yield partial(series, {name: Case(Path(model), data, execution=execution, recipe=recipe)})
+    if "ceiling" in peers:
+        yield partial(ceiling, f"{name}, plain compiled network", Case(Path(model), data, recipe=recipe))
+    for peer in filter(peers.__contains__, _SETTINGS):
+        options = {"model": model, "batch": batch, "size": size, **_SETTINGS[peer]}
+        yield partial(ultralytics.speed, f"{name}, Ultralytics' {peer}", data, options)
 
 
 def main() -> None:
@@ -24,19 +47,11 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[16, 64])
     parser.add_argument("--imgsz", type=int, default=640)
     parser.add_argument("--execution", choices=("eager", "graphed", "compiled"), default="compiled")
-    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     given = parser.parse_args()
-    pairs, series = list(product(given.models, given.batches)), []
-    for model, batch in pairs:
-        recipe = {"imgsz": given.imgsz, "batch": batch, "nbs": batch, "optimizer": "AdamW", "lr0": 0.001}
-        series.append({f"{model}, batch {batch}": Case(Path(model), given.data, 1, given.execution, recipe=recipe)})
-    for name, figures in measure(series):
+    pairs, rest = product(given.models, given.batches), (given.imgsz, given.execution, given.peers)
+    for name, figures in in_turns([job for pair in pairs for job in jobs_of(given.data, *pair, *rest)]):
         show(name, figures)
-    with tempfile.TemporaryDirectory() as scratch:
-        for (model, batch), peer in product(pairs, given.peers):
-            options = {"model": model, "batch": batch, "size": given.imgsz, "seconds": PEER_S, **_PEERS[peer]}
-            speeds = ultralytics.speed(given.data, Path(scratch), **options)
-            show(f"Ultralytics {peer}, {model}, batch {batch}", {"images_per_s": speeds})
 
 
 if __name__ == "__main__":

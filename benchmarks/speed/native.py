@@ -1,18 +1,16 @@
-"""Times the native trainer in separate processes, which compile in parallel and are then timed one at a time."""
+"""Times the native trainer by its profile, or in a real trial."""
 
 import json
 import logging
 import math
-import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise, takewhile
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,8 @@ import psutil
 import torch
 
 from benchmarks.model_recipe import trainer_of
+from benchmarks.speed import WINDOWS
+from benchmarks.speed.turns import Figures, Results
 from trainers._api.distributed import Group
 from trainers._api.messages import Execution, Layout, Precision, Progress, Started, TrialSpec
 from trainers._darknet.cfg import read_cfg
@@ -30,9 +30,7 @@ from trainers._engine.profile import profile
 from trainers._loader import augment_gpu
 from trainers._ultralytics.project import AnyProject
 
-Figures = dict[str, Any]
 _CONDITIONS = ("device_name", "precision", "execution", "decoding", "fallbacks", "cached_share", "card_cache_mib")
-_WINDOWS = 5
 
 
 @dataclass(frozen=True)
@@ -70,24 +68,8 @@ def only_rank() -> Iterator[Group]:
             group.leave()
 
 
-def measure(series: Sequence[Mapping[str, Case]]) -> Iterator[tuple[str, Figures]]:
-    """Yields each case's figures. A series runs in one process, so its later cases reuse the compiled code."""
-    context, pipes = multiprocessing.get_context("spawn"), []
-    with ExitStack() as stack:
-        for cases in series:
-            ours, theirs = context.Pipe()
-            (process := context.Process(target=_serve, args=(cases, theirs))).start()
-            stack.callback(process.terminate)
-            theirs.close()
-            pipes.append(ours)
-        for pipe in pipes:
-            pipe.recv()
-        for pipe in pipes:
-            pipe.send("go")
-            yield from iter(pipe.recv, None)
-
-
-def _serve(cases: Mapping[str, Case], pipe: Connection) -> None:
+def series(cases: Mapping[str, Case], wait_for_turn: Callable[[], None]) -> Results:
+    """A `Job`, once it has its cases. The later ones reuse the first one's compiled code."""
     everywhere, share_of_gpu = sorted(os.sched_getaffinity(0)), augment_gpu._MOST_SHARE_OF_GPU
     with only_rank() as group:
         for number, (name, case) in enumerate(cases.items()):
@@ -97,7 +79,7 @@ def _serve(cases: Mapping[str, Case], pipe: Connection) -> None:
             augment_gpu._MOST_SHARE_OF_GPU = share_of_gpu * case.gpu_cache
             if not case.gpu_cache:
                 augment_gpu.release_gpu_cache()
-            project, spec = _trial_of(case)
+            project, spec = trial_of(case)
             began = time.perf_counter()
             reports = (train if case.images else profile)(project, spec, group)
             started = next(report for report in reports if isinstance(report, Started))
@@ -105,12 +87,10 @@ def _serve(cases: Mapping[str, Case], pipe: Connection) -> None:
                 key: getattr(started, key) for key in _CONDITIONS
             }
             if not number:
-                pipe.send("ready")
-                pipe.recv()
+                wait_for_turn()
             figures |= _of_trial(reports, spec, case.seconds) if case.images else vars(list(reports)[-1])
-            pipe.send((name, figures))
+            yield name, figures
             reports.close()
-    pipe.send(None)
 
 
 @cache
@@ -121,7 +101,7 @@ def _read(cfg: Path, data: Path, recipe: str) -> Any:
     return read_project(read_cfg(cfg), data, None)
 
 
-def _trial_of(case: Case) -> tuple[AnyProject, TrialSpec]:
+def trial_of(case: Case) -> tuple[AnyProject, TrialSpec]:
     read = _read(case.cfg, case.data, json.dumps(case.recipe))
     if case.recipe:
         trainer = read
@@ -155,9 +135,9 @@ def _of_trial(reports: Iterator[Any], spec: TrialSpec, seconds: float) -> Figure
     seen = []
     for report in training:
         seen.append((report, psutil.Process().memory_info().rss / 2**20))
-        if len(seen) > _WINDOWS and report.train_s - seen[0][0].train_s >= seconds:
+        if len(seen) > WINDOWS and report.train_s - seen[0][0].train_s >= seconds:
             break
-    marks = [seen[(len(seen) - 1) * window // _WINDOWS] for window in range(_WINDOWS + 1)]
+    marks = [seen[(len(seen) - 1) * window // WINDOWS] for window in range(WINDOWS + 1)]
     return {
         "images_per_s": [
             (end.images_seen - start.images_seen) / (end.train_s - start.train_s)

@@ -1,52 +1,46 @@
-"""Times Ultralytics, by default with its YOLOv3-tiny. It runs in a child process, which is kept offline."""
+"""Times Ultralytics. It runs in a child process, which is kept offline."""
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from benchmarks.speed import WINDOWS, copy_split
+from benchmarks.speed.turns import Figures, Results
 from trainers._datasets.reading import read_dataset
 
-MODEL = "yolov3-tiny.yaml"
 EPOCH_BATCHES = 64
 """The images are repeated to fill this many batches per epoch, so that a small dataset ends no more epochs."""
-# Each data-loading worker prefetches four batches while the model starts up, and those must not be timed.
-WARM_UP_PER_WORKER = 6
-LIMIT_S = 550
+# Each data-loading worker prefetches four batches while the training waits for its turn, and those must not be timed.
+WARM_UP_PER_WORKER = 5
+FIRST_BATCHES = 3
+"""They include the compiling."""
+SECONDS = 5
 INTEGRATIONS = ("sync", "clearml", "comet", "dvc", "mlflow", "raytune", "tensorboard", "wandb")
 
 
-def describe(classes: int = 3, size: int = 416) -> str:
+def speed(name: str, data: Path, options: Mapping[str, Any], wait_for_turn: Callable[[], None]) -> Results:
+    """A `Job`, once it has its name, data and options. Those are `_speed`'s, and further training arguments."""
+    dataset, batch = read_dataset(data), options["batch"]
     with tempfile.TemporaryDirectory() as scratch:
-        return _in_child(Path(scratch), "describe", classes=classes, size=size)
-
-
-def speed(
-    data: Path, folder: Path, *, batch: int = 64, size: int = 416, seconds: float = 8, **options: Any
-) -> list[float]:
-    """Returns the images per second, including data loading, in consecutive windows. Files go under `folder`.
-
-    `options` are `model` and further training arguments.
-    """
-    dataset = read_dataset(data)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        root = Path(scratch).absolute()
+        root = Path(scratch)
         images = copy_split(dataset.train, root / "train")
-        for name, count in ("train", max(len(images) // batch, EPOCH_BATCHES) * batch), ("val", 1):
-            (root / f"{name}.txt").write_text("".join(f"{image}\n" for image in islice(cycle(images), count)))
+        for split, count in ("train", max(len(images) // batch, EPOCH_BATCHES) * batch), ("val", 1):
+            (root / f"{split}.txt").write_text("".join(f"{image}\n" for image in islice(cycle(images), count)))
         description = {"path": str(root), "train": "train.txt", "val": "val.txt", "names": dataset.classes}
         (root / "data.yaml").write_text(json.dumps(description))
-        return _in_child(root, "speed", batch=batch, size=size, seconds=seconds, **options)
+        figures = _in_child(root, options, wait_for_turn)
+    yield name, figures
 
 
-def _in_child(folder: Path, task: str, **arguments: Any) -> Any:
+def _in_child(folder: Path, options: Mapping[str, Any], wait_for_turn: Callable[[], None]) -> Figures:
     (folder / "Ultralytics").mkdir()
     for font in ("Arial.ttf", "Arial.Unicode.ttf"):  # Ultralytics would download them, though nothing is drawn.
         (folder / "Ultralytics" / font).touch()
@@ -57,50 +51,54 @@ def _in_child(folder: Path, task: str, **arguments: Any) -> Any:
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in search_path),
         "OMP_NUM_THREADS": "1",  # Ultralytics' default, which it would set too late, after NumPy has loaded.
     }
-    command = [sys.executable, "-m", "benchmarks.speed.ultralytics", task, json.dumps(arguments)]
-    with (folder / "log").open("wb") as log:
-        done = subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log, timeout=LIMIT_S)
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-m", "benchmarks.speed.ultralytics", json.dumps(options)]
+    with (
+        (folder / "log").open("wb") as log,
+        subprocess.Popen(command, cwd=folder, env=environment, stdin=theirs, stdout=log, stderr=log) as done,
+        ours,
+    ):
+        theirs.close()
+        if ours.recv(1):
+            wait_for_turn()
+            ours.sendall(b".")
     if not (folder / "result.json").exists():
         tail = (folder / "log").read_text(errors="replace")[-3000:]
         raise RuntimeError(f"Ultralytics ended early, with status {done.returncode}:\n{tail}")
     return json.loads((folder / "result.json").read_text())
 
 
-def _describe(classes: int, size: int) -> str:
-    from ultralytics import __version__
-    from ultralytics.nn.tasks import DetectionModel
-    from ultralytics.utils.torch_utils import get_flops, get_num_params
-
-    model = DetectionModel(MODEL, nc=classes, verbose=False)
-    cost = f"{get_num_params(model):,} parameters, {get_flops(model, size):.1f} GFLOPs at {size}"
-    return f"Ultralytics {__version__}, {MODEL} for {classes} classes: {cost}"
-
-
 class _Timed(Exception):
     """Breaks out of Ultralytics' training loop, whose normal exit would validate and save."""
 
 
-def _speed(batch: int, size: int, seconds: float, model: str = MODEL, **options: Any) -> list[float]:
+def _speed(model: str, batch: int, size: int, **options: Any) -> Figures:
+    """Times training with data loading in consecutive windows. It asks for its turn on its standard input."""
     import torch
-    from ultralytics import YOLO, settings
+    from ultralytics import YOLO, __version__, settings
     from ultralytics.engine import trainer as engine
 
     cuda = torch.cuda.is_available()
     settings.update(dict.fromkeys(INTEGRATIONS, False))
     engine.check_amp = lambda model: cuda  # The real check downloads a model.
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not options.get("deterministic")
     rates: list[float] = []
     batches, start = 0, None
 
     def after_batch(trainer: Any) -> None:
         nonlocal batches, start
         batches += 1
+        if start is None and batches == FIRST_BATCHES:
+            torch.cuda.empty_cache()
+            os.write(0, b".")
+            if not os.read(0, 1):
+                sys.exit("The benchmark has ended")
         # The loader's workers deliver in turn and in bursts, so each window covers a whole number of turns.
         workers = max(trainer.train_loader.num_workers, 1)
         if start is None:
-            if batches < WARM_UP_PER_WORKER * workers:
+            if batches < FIRST_BATCHES + WARM_UP_PER_WORKER * workers:
                 return
-        elif batches % workers or time.perf_counter() - start < seconds / WINDOWS:
+        elif batches % workers or time.perf_counter() - start < SECONDS / WINDOWS:
             return
         if cuda:
             torch.cuda.synchronize()
@@ -113,6 +111,7 @@ def _speed(batch: int, size: int, seconds: float, model: str = MODEL, **options:
             "AMP": trainer.amp == cuda,
             "the batch size": trainer.batch_size == batch,
             "the RAM cache": trainer.train_loader.dataset.cache == "ram",
+            "compiling": hasattr(trainer.model, "_orig_mod") == bool(options.get("compile")),
             "a finite loss": bool(trainer.loss.isfinite()),
         }
         if lost := [name for name, holds in kept.items() if not holds]:
@@ -132,10 +131,9 @@ def _speed(batch: int, size: int, seconds: float, model: str = MODEL, **options:
             **{"val": False, "save": False, "plots": False},
         )
     except _Timed:
-        return rates
+        return {"images_per_s": rates, "version": __version__, "workers": yolo.trainer.train_loader.num_workers}
     raise RuntimeError("The training ended before the last window")
 
 
 if __name__ == "__main__":
-    result = {"describe": _describe, "speed": _speed}[sys.argv[1]](**json.loads(sys.argv[2]))
-    Path("result.json").write_text(json.dumps(result))
+    Path("result.json").write_text(json.dumps(_speed(**json.loads(sys.argv[1]))))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
 
 from trainers._model.activations import normalize_and_activate
 from trainers._ultralytics.model_file import ModelFile
@@ -41,7 +42,7 @@ class Heads(nn.Module):
 
     def forward(self, images: Tensor, no_gradient_through: int = -1) -> list[Tensor]:
         """`no_gradient_through` is unused, since frozen layers have parameters that need no gradient."""
-        with _replaceable_norms(self.detector) if self.training else nullcontext():
+        with _replaceable_norms(self.detector) if has_torch_function_unary(images) else nullcontext():
             outputs = self.detector(images)
         heads = [outputs["one2many"], outputs["one2one"]] if "one2one" in outputs else [outputs]
         return [head[key].float() for head in heads if head for key in ("boxes", "scores")]

@@ -179,6 +179,19 @@ def test_convolutions_whose_weight_gradients_come_from_a_second_stream(dtype, sc
         assert_as_in_pytorch(lambda x, chain: chain(x), [map_of(32, dtype, scale)[:, 16:]], "Add", Chain())
 
 
+@needs_ultralytics
+def test_ultralytics_blocks_are_fused_for_one_pass_only():
+    network = network_of(native_trainer()).to(DEVICE, memory_format=torch.channels_last).train()
+    images = torch.rand(2, 32, 32, 3, generator=torch.Generator().manual_seed(0)).to(DEVICE).permute(0, 3, 1, 2)
+    makers, plain = [], network(images)
+    network.detector.model[1].register_forward_hook(lambda *given: makers.append(type(given[2].grad_fn).__name__))
+    with FusedLayers(network):
+        fused = network(images)
+    assert makers == ["NormActivationBackward"]
+    assert all(torch.allclose(ours, theirs, atol=0.02) for ours, theirs in zip(fused, plain, strict=True))
+    assert not any("forward" in vars(each) for each in network.modules())
+
+
 @pytest.mark.gpu
 @needs_ultralytics
 @pytest.mark.parametrize("name", ["yolo26n.yaml", "yolo11n.yaml"])

@@ -1,0 +1,39 @@
+"""Times a network as plain PyTorch gives it at best: under `torch.compile`, in a CUDA graph, without data or loss."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+import torch
+
+from benchmarks.speed import WINDOWS
+from benchmarks.speed.native import Case, only_rank, trial_of
+from benchmarks.speed.turns import Results
+from trainers._engine import forward_backward
+from trainers._engine.session import TrainSession
+
+_WINDOW_S = 0.4
+
+
+def ceiling(name: str, case: Case, wait_for_turn: Callable[[], None]) -> Results:
+    """A `Job`, once it has its name and case. All but the network's code is as in a profile's network-only timing."""
+    plain = torch.compile(forward_backward._outputs, fullgraph=True, dynamic=False, options={"compile_threads": 4})
+    forward_backward._fused_outputs = forward_backward._outputs = plain
+    (project, spec), began = trial_of(case), time.perf_counter()
+    with only_rank() as group, closing(TrainSession(project, spec, group)) as session:
+        list(session.start([project.input]))
+        started, batch = session.started(), session.sample(project.input)
+        if started.fallbacks:
+            raise RuntimeError(f"{name}: {started.fallbacks}")
+        session.updater.prepare_network_only(batch)
+        figures = {"start_up_s": time.perf_counter() - began, "device_name": started.device_name}
+        wait_for_turn()
+
+        def train(updates: int) -> None:
+            for _ in range(updates):
+                session.updater.update_network_only(batch)
+
+        updates = 1 + int(2 * _WINDOW_S / session.seconds_of(partial(train, 2)))
+        seconds = [session.seconds_of(partial(train, updates)) for _ in range(WINDOWS)]
+        yield name, figures | {"images_per_s": [updates * spec.layout.global_batch / each for each in seconds]}
