@@ -3,24 +3,21 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-
-import torch
 
 from benchmarks.speed import WINDOWS
 from benchmarks.speed.native import Case, only_rank, trial_of
 from benchmarks.speed.turns import Results
-from trainers._engine import forward_backward
 from trainers._engine.session import TrainSession
 
-_WINDOW_S = 0.4
+_WINDOW_S, _COMPILING_CORES = 0.4, 4
 
 
 def ceiling(name: str, case: Case, wait_for_turn: Callable[[], None]) -> Results:
-    """A `Job`, once it has its name and case. All but the network's code is as in a profile's network-only timing."""
-    plain = torch.compile(forward_backward._outputs, fullgraph=True, dynamic=False, options={"compile_threads": 4})
-    forward_backward._fused_outputs = forward_backward._outputs = plain
+    """A `Job`, once it has its name and case. It times what a profile calls the network alone."""
     (project, spec), began = trial_of(case), time.perf_counter()
+    spec = replace(spec, execution="compiled", fused_layers=False, cpus=min(spec.cpus, _COMPILING_CORES))
     with only_rank() as group, closing(TrainSession(project, spec, group)) as session:
         list(session.start([project.input]))
         started, batch = session.started(), session.sample(project.input)

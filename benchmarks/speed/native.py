@@ -30,7 +30,16 @@ from trainers._engine.profile import profile
 from trainers._loader import augment_gpu
 from trainers._ultralytics.project import AnyProject
 
-_CONDITIONS = ("device_name", "precision", "execution", "decoding", "fallbacks", "cached_share", "card_cache_mib")
+_CONDITIONS = (
+    "device_name",
+    "precision",
+    "execution",
+    "fused_layers",
+    "decoding",
+    "fallbacks",
+    "cached_share",
+    "card_cache_mib",
+)
 
 
 @dataclass(frozen=True)

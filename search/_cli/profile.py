@@ -22,7 +22,16 @@ from search._report import terminal
 from trainers._api.messages import Layout, TrialSpec
 
 _MEASURES = ("images_per_s", "network_only_images_per_s", "peak_memory_mib")
-_CONDITIONS = ("device_name", "precision", "execution", "augmentation", "decoding", "cached_share", "card_cache_mib")
+_CONDITIONS = (
+    "device_name",
+    "precision",
+    "execution",
+    "fused_layers",
+    "augmentation",
+    "decoding",
+    "cached_share",
+    "card_cache_mib",
+)
 
 
 def main(

@@ -22,7 +22,7 @@ MEMORY_SHARE = 0.9
 ALL_REDUCE_FAILED = "the ranks could not all-reduce"
 """The `reason` of a trial or a profile starts with this if its ranks failed their test all-reduce at start-up."""
 _LATEST_FOR_RUNG = 1.4
-_CODE_PATH = ("execution", "augmentation")
+_CODE_PATH = ("execution", "layers", "augmentation")
 # These are cached, because ranking asks every trial for them and constructing one is slow.
 _layout, _settings = cache(Layout), cache(Settings)
 
@@ -144,7 +144,7 @@ class Trial(Settings):
         return (self.start_up_s or 0) + (self.train_s or 0) + sum(each["eval_s"] for each in self.evaluations)
 
     def has_code_path_of(self, other: "Trial") -> bool:
-        """True if both have the same execution mode, augmentation, decoding and cached share, so that speeds compare.
+        """True if both have the same execution, layers, augmentation, decoding and cached share, so speeds compare.
 
         The last two may differ with the `speed_params`, since the cache holds fewer images of a larger size.
         """

@@ -102,15 +102,19 @@ class TrialController:
     def spec_of(self, trial: Trial) -> TrialSpec:
         """Returns what a trial's workers are to run.
 
-        All trials use the execution mode that the first one ended up with, even if that was a fallback, so that their
-        timings can be compared.
+        All trials run as the first one ended up running, even if that was a fallback, so that their timings can be
+        compared.
         """
         spec, trials = self._plan.spec(trial), [t for t in self._database.trials[:3] if t.status != "profiled"]
-        baseline_execution: Any = len(trials) > 1 and trials[0].environment.get("execution")
+        spec = replace(spec, folder=trial_folder(self._results.folder.absolute(), trial.id))
+        first: Any = trials[0].environment if len(trials) > 1 else {}
+        if "execution" not in first:
+            return spec
         return replace(
             spec,
-            execution=baseline_execution or spec.execution,
-            folder=trial_folder(self._results.folder.absolute(), trial.id),
+            execution=first["execution"],
+            fused_layers=first.get("layers") == "fused",
+            gpu_decoding=first.get("decoding") == "cuda" or trials[0].cached_share == 1,
         )
 
     def checkpoint_of(self, trial_id: str) -> str | None:
@@ -218,7 +222,7 @@ class TrialController:
     def _started(self, trial_id: str, report: Started) -> None:
         setup = {"device_name": report.device_name, "precision": report.precision, "backend": report.backend}
         code_path = {"execution": report.execution, "augmentation": report.augmentation, "decoding": report.decoding}
-        environment = setup | code_path | report.versions
+        environment = setup | code_path | ({"layers": "fused"} if report.fused_layers else {}) | report.versions
         if not self._plan.trainer.capabilities.has_model:  # Nothing is known of how such a program computes.
             environment = {key: environment[key] for key in ("device_name", "nvidia_driver") if key in environment}
         refuse_other_conditions(

@@ -18,7 +18,7 @@ Fork = Literal["alexeyab", "hank"]
 """The fork of Darknet that a cfg is written for."""
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Execution = Literal["eager", "graphed", "compiled"]
-"""How the native trainer runs the network: op by op, as a CUDA graph, or as a CUDA graph of compiled code."""
+"""How the native trainer runs the network: op by op, as a CUDA graph, or as one that also has compiled code."""
 EXECUTIONS: tuple[Execution, ...] = get_args(Execution)
 """The execution modes, from slowest to fastest. A mode that fails falls back to the one before it."""
 Scope = Literal["speed", "memory", "ceiling"]
@@ -98,6 +98,10 @@ class TrialSpec:
     seed: int = 0
     precision: Precision = "auto"
     execution: Execution = "eager"
+    fused_layers: bool = True
+    """Whether a CUDA graph may run the network in our Triton kernels."""
+    gpu_decoding: bool = True
+    """Whether the GPU may decode the JPEGs beyond the cache."""
     cpus: int = 1
     """The CPU cores per rank."""
     cache_bytes: int | None = None
@@ -158,6 +162,7 @@ class Started:
     """The share of the training images that are cached, and so need no decoding."""
     card_cache_mib: float | None = None
     """The GPU memory that cached images take, in addition to what training needs."""
+    fused_layers: bool = False
     arguments: dict[str, str] = field(default_factory=dict)
     """The layout, learning rate and weight decay as the arguments of the user's own program."""
 

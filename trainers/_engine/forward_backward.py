@@ -1,4 +1,4 @@
-"""One micro-batch's forward pass, loss and backward pass: eager, or as a CUDA graph whose loss may be compiled.
+"""One micro-batch's forward pass, loss and backward pass: eager, as a CUDA graph, or compiled and then graphed.
 
 All three executions run the same Python code.
 """
@@ -36,20 +36,23 @@ class ForwardBackward:
         self._share = torch.full((), 1 / global_batch, device=self._device)
         self.choose("eager")
 
-    def choose(self, execution: Execution, cpus: int = 1, *, with_kernels: bool = False) -> None:
-        """Switches to `execution`, and drops all captured graphs. `with_kernels` allows our Triton kernels.
+    def choose(self, execution: Execution, cpus: int = 1, *, fused: bool = False) -> None:
+        """Switches to `execution`, and drops all captured graphs.
 
+        With `fused`, the network runs in our Triton kernels. They leave little to gain, so only the loss is compiled.
         PyTorch caches compiled code: in memory for this process's later trials, and on disk for other processes.
         """
-        self.execution = execution
-        self._outputs = _fused_outputs if with_kernels else _outputs
-        self._model.use_kernels(with_kernels)
+        self.execution, self.is_fused = execution, fused
+        self._outputs: Callable[..., list[Tensor]] = _fused_outputs if fused else _outputs
+        self._model.use_kernels(fused)
         self._output_gradients: Callable[..., tuple[list[Tensor], Tensor]] = _output_gradients
         if execution == "compiled":
             config: Any = torch._dynamo.config
             config.recompile_limit = config.accumulated_recompile_limit = _MOST_COMPILED_VERSIONS
             options: Any = {"fullgraph": True, "dynamic": False, "options": {"compile_threads": cpus}}
             self._output_gradients = torch.compile(_output_gradients, **options)
+            if not fused:
+                self._outputs = torch.compile(_outputs, **options)
         self.graphs = Graphs(self._device) if execution != "eager" and self._device.type == "cuda" else None
 
     def warm_up(self, batch: MicroBatch, stopped: int) -> None:
@@ -100,15 +103,21 @@ def _inputs(batch: MicroBatch, with_loss: bool) -> list[Tensor]:
 
 
 def _outputs(network: nn.Module, images: Tensor, stopped: int, dtype: torch.dtype) -> list[Tensor]:
-    with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-        return network(network_input(images, images.device, dtype), stopped)
+    with _autocast(images.device, dtype):
+        return network(network_input(images, images.device), stopped)
 
 
 def _fused_outputs(network: nn.Module, images: Tensor, stopped: int, dtype: torch.dtype) -> list[Tensor]:
     from trainers._model.fused_layers import FusedLayers  # Triton is not installed everywhere.
 
-    with FusedLayers(network):
-        return _outputs(network, images, stopped, dtype)
+    # The images are scaled straight into the first layer's dtype, which saves two passes over them.
+    scaled = torch.div(images, 255, out=torch.empty_like(images, dtype=dtype)).permute(0, 3, 1, 2)
+    with FusedLayers(network), _autocast(images.device, dtype):
+        return network(scaled, stopped)
+
+
+def _autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
 def _output_gradients(

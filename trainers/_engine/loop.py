@@ -60,6 +60,7 @@ class _Trial:
         self._project, self._group, self._loader = session.project, session.group, session.loader
         self._meters, self._updater = session.meters, session.updater
         self._code_path: list[object] = [session.updater.forward_backward.execution, session.loader.augments_on_gpu]
+        self._code_path += ["fused layers"] * session.updater.forward_backward.is_fused
         self._code_path += ["decodes on the GPU"] * session.loader.decodes_on_gpu
         self._loss = [math.nan]
         self._updates = spec.schedule.images // spec.layout.global_batch

@@ -44,7 +44,6 @@ class TrainSession:
         self._on_gpu = group.device.type == "cuda"
         self._stack = ExitStack()
         self._fallbacks: list[str] = []
-        self._triton_works = False
         # Ultralytics' loss calls `torch.func.grad`, which imports the compiler even in eager execution.
         _freeze_gc(with_compiler=spec.execution == "compiled" or isinstance(project, UltralyticsProject))
         torch.set_num_threads(1 if self._on_gpu else spec.cpus)
@@ -65,19 +64,13 @@ class TrainSession:
         self.loader = self._stack.enter_context(closing(loader))
         self._fallbacks += filter(None, group.all_gather(loader.cache.problem))
         uses_kernels = self._on_gpu and spec.execution != "eager"
-        if decodes := uses_kernels and any(group.all_gather(loader.could_decode_on_gpu())):
+        if decodes := uses_kernels and spec.gpu_decoding and any(group.all_gather(loader.could_decode_on_gpu())):
             _freeze_gc(with_compiler=True)  # torchvision imports the compiler.
         self.updater = Updater(project, spec, group)
-        if uses_kernels:
-            self._choose_augmenter()
+        triton_works = uses_kernels and self._choose_augmenter()
         if decodes and loader.augments_on_gpu:
             self._choose_decoder()
-        for execution in EXECUTIONS[EXECUTIONS.index(spec.execution) :: -1]:
-            if execution == "graphed" and not self._on_gpu:
-                continue
-            if not (problem := (yield from self._prepare(execution, shapes))):
-                break
-            self._fallbacks.append(f"execution: {execution} failed ({problem})")
+        execution = yield from self._choose_execution(shapes, fused=triton_works and spec.fused_layers)
         if self._on_gpu:
             # Eager trials always augment on the CPU, also after a fallback, so that their timings are comparable.
             if execution == "eager":
@@ -114,8 +107,8 @@ class TrainSession:
         group.wait_for_device()
         return max(group.all_gather(perf_counter() - began))
 
-    def _choose_augmenter(self) -> None:
-        """Switches to augmentation on the GPU, unless a test run of it fails on any rank."""
+    def _choose_augmenter(self) -> bool:
+        """Switches to augmentation on the GPU, unless a test run of it fails on any rank. Returns whether it did."""
 
         def augment_one() -> None:
             self.loader.augment_on_gpu()
@@ -125,7 +118,7 @@ class TrainSession:
             self._fallbacks.append(f"augmentation on the GPU failed ({problem})")
             self.loader.augment_on_cpu()
             release_gpu_cache()
-        self._triton_works = not problem
+        return not problem
 
     def _choose_decoder(self) -> None:
         """Switches to decoding JPEGs on the GPU, unless a test image fails on any rank."""
@@ -133,15 +126,31 @@ class TrainSession:
             self._fallbacks.append(f"decoding JPEGs on the GPU, which needs torchvision, failed ({problem})")
             self.loader.decode_on_cpu()
 
-    def _prepare(self, execution: Execution, shapes: Sequence[Shape]) -> Generator[Heartbeat, None, str | None]:
+    def _choose_execution(self, shapes: Sequence[Shape], *, fused: bool) -> Generator[Heartbeat, None, Execution]:
+        """Prepares the fastest way that works on all ranks. Every execution is tried with fused layers first."""
+        executions = EXECUTIONS[EXECUTIONS.index(self.spec.execution) :: -1]
+        ways: list[tuple[Execution, bool]] = [(each, True) for each in executions if fused and each != "eager"]
+        ways += [(each, False) for each in executions if self._on_gpu or each != "graphed"]
+        problems: dict[Execution, str] = {}
+        for execution, is_fused in ways:
+            if not (problem := (yield from self._prepare(execution, shapes, fused=is_fused))):
+                break
+            problems[execution] = problem
+        faster = executions[: executions.index(execution)]
+        self._fallbacks += [f"execution: {each} failed ({problems[each]})" for each in faster if each in problems]
+        if execution in problems:
+            self._fallbacks.append(f"the fused layers failed ({problems[execution]})")
+        return execution
+
+    def _prepare(
+        self, execution: Execution, shapes: Sequence[Shape], *, fused: bool
+    ) -> Generator[Heartbeat, None, str | None]:
         """Warms up and captures `execution` for every shape, and the optimizer's step. Returns any rank's error.
 
         Eager execution has nothing to fall back to, so its errors are raised.
         """
         updater = self.updater
-        updater.forward_backward.choose(
-            execution, self.spec.cpus, with_kernels=self._triton_works and execution != "eager"
-        )
+        updater.forward_backward.choose(execution, self.spec.cpus, fused=fused)
         if execution == "eager" and not self._on_gpu:
             return None
 
@@ -156,7 +165,7 @@ class TrainSession:
             *(partial(updater.capture_step, stopped) for stopped in phases),
         ]
         for step in steps:
-            yield Heartbeat(_COMPILING_S if execution == "compiled" else 0)
+            yield Heartbeat(_COMPILING_S if execution == "compiled" or fused else 0)
             if problem := self._attempt(step, optional=execution != "eager"):
                 updater.forward_backward.choose("eager")
                 # A dropped graph that is garbage-collected during the next capture would break that capture.

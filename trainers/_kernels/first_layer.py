@@ -14,6 +14,8 @@ from trainers._kernels.maps import empty_map, kernel
 
 MOST_TAPS, MOST_FILTERS = 32, 128
 _TAPS = tl.constexpr(MOST_TAPS)
+# Triton keeps several tiles of the gradient in shared memory, of which consumer GPUs have 99 KiB.
+_MOST_TILE_BYTES = 2**14
 TUNE = {"fwd": (128, 4, 1056), "bwd": (128, 4, 528)}
 
 
@@ -39,6 +41,7 @@ class FirstConvolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None, None]:
         [images], (filters, channels, size, *_) = ctx.saved_tensors, ctx.layer
         block, warps, most = TUNE["bwd"]
+        block = min(block, _MOST_TILE_BYTES // (ctx.layer[-1] * images.element_size()))
         programs = min(most, triton.cdiv(ctx.sizes[0], block))
         parts = images.new_empty((programs, filters, size, size, channels), dtype=torch.float32)
         gradient = gradient.contiguous(memory_format=torch.channels_last)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def release_gpu_cache() -> None:
 class GpuAugmenter:
     def __init__(self, cache: ImageCache, augment: Kernel, device: torch.device, pool: Executor) -> None:
         self._cache, self._augment, self._device = cache, augment, device
-        self._feeders = ThreadPoolExecutor(_FEEDERS, "feeder", _use_own_stream, (device,))
+        self._feeders = ThreadPoolExecutor(_FEEDERS, "feeder", _use_own_stream, (device, [*_streams(device)]))
         self._launching = threading.Lock()
         self.uploader = Uploader(cache, device, pool)
 
@@ -94,7 +94,15 @@ class GpuAugmenter:
         self._feeders.shutdown(cancel_futures=True)
 
 
-def _use_own_stream(device: torch.device) -> None:
-    """Gives this thread a stream whose short kernels overtake the queued training work."""
+@cache
+def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """Returns the feeders' streams, whose short kernels overtake the queued training work.
+
+    They are made once, because PyTorch hands out 32 streams in turn, and one of those is NCCL's.
+    """
+    return [torch.cuda.Stream(device, priority=-1) for _ in range(_FEEDERS)]
+
+
+def _use_own_stream(device: torch.device, unused: list[torch.cuda.Stream]) -> None:
     torch.cuda.set_device(device)
-    torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))
+    torch.cuda.set_stream(unused.pop())

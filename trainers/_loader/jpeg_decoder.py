@@ -57,7 +57,7 @@ class JpegDecoder:
         self._cache, self._device, self._decode_jpeg, self._store = cache, device, decode_jpeg, store
         self._mode = ImageReadMode.RGB if cache.channels == 3 else ImageReadMode.GRAY
         self.candidates = candidates_of(cache)
-        self._check(Shape(cache.channels, 64, 64))
+        self._check()
 
     def read(self, numbers: Integers) -> list[Jpeg | None]:
         """Reads the files of some `candidates`. One that is unreadable, or is not for the GPU, gives None."""
@@ -88,6 +88,7 @@ class JpegDecoder:
         if len(jpegs) > 1:
             halves = slice(len(jpegs) // 2), slice(len(jpegs) // 2, None)
             return np.concatenate([self._decode_batch(pixels, places[half], jpegs[half]) for half in halves])
+        self._check()  # A decoder that fails on any file must not pass unnoticed.
         image, (start, width, height) = self._cache.read(jpegs[0].number), places[0].tolist()
         pixels[start : start + width * height * self._cache.channels].copy_(torch.from_numpy(image.pixels.ravel()))
         return np.array([image.mean])
@@ -98,7 +99,8 @@ class JpegDecoder:
             torch.cuda.current_stream(self._device).synchronize()
         return [each.contiguous() for each in self._decode_jpeg(raws, self._mode, self._device)]
 
-    def _check(self, shape: Shape) -> None:
+    def _check(self) -> None:
+        shape = Shape(self._cache.channels, 64, 64)
         y, x = np.mgrid[: shape.height, : shape.width]
         ramps = np.dstack([60 + 2 * x, 40 + 2 * y, 220 - x - y])[..., : shape.channels].astype(np.uint8)
         planes = self._decode([torch.from_numpy(cv2.imencode(".jpg", ramps[..., ::-1].copy())[1].ravel())])

@@ -78,8 +78,9 @@ class _Convolve(torch.autograd.Function):
             given = gradient, x, weight, None, stride, padding, dilation, False, [0, 0], groups, wanted
             return torch.ops.aten.convolution_backward(*given)[position]
 
-        # Freed now, their memory would be reused while the second stream still reads it.
-        ctx.in_use += [gradient, x, weight]
+        # Their memory must not be reused while the second stream reads it. They are detached, since after an error
+        # their history would form a cycle that the garbage collector cannot see.
+        ctx.in_use += [gradient, x.detach(), weight.detach()]
         if (stream := _second_stream(x.device)) is None:
             of_weight = gradient_of(1)
         else:

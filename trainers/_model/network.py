@@ -144,10 +144,9 @@ class Network(nn.Module):
         return Weights(layers, seen)
 
 
-def network_input(images: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+def network_input(images: Tensor, device: torch.device) -> Tensor:
     """Converts uint8 images × height × width × channels to the network's input: 0..1, channels-last in memory."""
-    images = images.to(device, non_blocking=True)
-    return torch.div(images, 255, out=torch.empty_like(images, dtype=dtype)).permute(0, 3, 1, 2)
+    return images.to(device, non_blocking=True).permute(0, 3, 1, 2) / 255
 
 
 def _per_pixel_factors(x: Tensor) -> Tensor:

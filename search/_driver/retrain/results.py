@@ -44,7 +44,17 @@ class TrainingResults(Results):
             notes.append(growth.text)
         then = plan.winner.trial.environment | {"cpus_per_gpu": plan.winner.state["sweep"]["cpus_per_gpu"]}
         now = trial.environment | {"cpus_per_gpu": str(plan.cpus_per_gpu)}
-        keys = ("device_name", "precision", "execution", "augmentation", "trainer", "torch", "cpus_per_gpu")
+        keys = (
+            "device_name",
+            "precision",
+            "execution",
+            "layers",
+            "augmentation",
+            "decoding",
+            "trainer",
+            "torch",
+            "cpus_per_gpu",
+        )
         if others := [
             f"{key} {then.get(key)}" for key in keys if key in then and str(then.get(key)) != str(now.get(key))
         ]:

@@ -58,6 +58,7 @@ def test_a_size_without_a_clear_unit_is_refused(tmp_path, text):
         {"environment": GRAPHED | {"execution": "compiled"}},
         {"environment": GRAPHED | {"augmentation": "cpu"}},
         {"environment": GRAPHED | {"decoding": "cuda"}},
+        {"environment": GRAPHED | {"layers": "fused"}},
         {"cached_share": 0.5},
     ],
     ids=str,
@@ -85,6 +86,21 @@ def test_a_fallback_is_said_once_recorded_and_followed(sweep_of, capsys):
     finish(controller, trials[0], 0.8)
     recorded = result_of(sweep.results.folder)["trials"][1]
     assert (recorded["fallbacks"], recorded["environment"]["execution"]) == ([fallback], "graphed")
+
+
+@pytest.mark.parametrize(
+    ("first", "fused_layers", "gpu_decoding"),
+    [
+        ({"fused_layers": True, "cached_share": 1.0}, True, True),
+        ({"fused_layers": True, "cached_share": 0.1, "decoding": "cuda"}, True, True),
+        ({"cached_share": 0.1}, False, False),
+    ],
+)
+def test_later_trials_use_only_the_kernels_that_the_first_had(sweep_of, first, fused_layers, gpu_decoding):
+    controller = sweep_of(f"{THOROUGH}\nexecution: compiled").controller
+    controller.receive(controller.start_next().id, Started("H200", "bf16", "nccl", {}, execution="compiled", **first))
+    spec = controller.spec_of(controller.start_next())
+    assert (spec.execution, spec.fused_layers, spec.gpu_decoding) == ("compiled", fused_layers, gpu_decoding)
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ def test_the_fast_paths_give_the_eager_update(ranks, backend, precision, toleran
         ("graphed", backend),
         ("compiled", backend),
     ]
+    assert all(started_of(each).fused_layers for each in fast)
     distances = [distance(project, eager, each) for each in fast]
     print(f"{ranks} {backend} ranks in {precision}, relative distance when graphed and compiled:", *distances)
     assert max(distances) < tolerance
@@ -71,7 +72,7 @@ def test_graphs_follow_sizes_thaws_and_dropout(alone, monkeypatch, varied_projec
     assert distance(varied_project, eager, graphed) < tolerance
 
 
-def test_the_loss_traces_whole_and_once_for_all_trials_of_a_micro_batch(alone, monkeypatch):
+def test_the_network_and_the_loss_each_trace_whole_and_once_for_all_trials_of_a_micro_batch(alone, monkeypatch):
     graphs, compile_ = [], torch.compile
 
     def backend(graph, _inputs):
@@ -86,7 +87,7 @@ def test_the_loss_traces_whole_and_once_for_all_trials_of_a_micro_batch(alone, m
     assert distance(project, list(train(project, spec, group)), compiled) < 1e-5
     session = TrainSession(project, spec_of(project, (1, 8, 1), 3, 0.002, execution="compiled", seed=1), group)
     list(session.start([project.architecture.input]))
-    assert len(graphs) == 1
+    assert len(graphs) == 2
 
 
 def fail_to_compile_on_the_second_rank():

@@ -166,6 +166,14 @@ def test_a_failed_capture_of_muons_step_falls_back_too(alone, monkeypatch):
     assert started_of(list(train(project, spec, group))).execution == "graphed"
 
 
+def test_if_a_fused_kernel_fails_the_graph_holds_pytorchs_layers(alone, monkeypatch):
+    monkeypatch.setattr("trainers._kernels.norm._input_gradient", None)
+    project = demo_project()
+    started = started_of(list(train(project, spec_of(project, (1, 16, 1), 2, execution="graphed"), alone(CUDA))))
+    assert (started.execution, started.fused_layers, started.augmentation) == ("graphed", False, "cuda")
+    assert [each.partition(" (")[0] for each in started.fallbacks] == ["the fused layers failed"]
+
+
 def test_without_triton_the_cpu_augments(alone, monkeypatch):
     monkeypatch.setitem(sys.modules, "trainers._loader.augment_kernel", None)
     project = demo_project()

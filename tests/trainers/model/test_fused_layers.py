@@ -1,12 +1,14 @@
 """Our kernels against PyTorch's layers. Without a GPU, Triton's interpreter runs them."""
 
 import copy
+import gc
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 from tests.backends import needs_ultralytics
@@ -177,6 +179,20 @@ def test_convolutions_whose_weight_gradients_come_from_a_second_stream(dtype, sc
     torch.manual_seed(0)
     with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
         assert_as_in_pytorch(lambda x, chain: chain(x), [map_of(32, dtype, scale)[:, 16:]], "Add", Chain())
+
+
+def test_an_error_in_the_backward_pass_leaves_no_activation_behind():
+    chain, alive = Chain().to(DEVICE, memory_format=torch.channels_last), []
+    chain.layers[7].register_forward_pre_hook(lambda _, given: alive.append(StorageWeakRef(given[0].untyped_storage())))
+    chain.layers[4].register_forward_hook(lambda *given: given[2].register_hook(lambda _: 1 / 0) and None)
+    with FusedLayers(chain):
+        total = chain(map_of(16, torch.float32, 1)).sum()
+    with pytest.raises(ZeroDivisionError):
+        total.backward()
+    del total
+    torch.autograd.grad((x := torch.ones((), requires_grad=True)) * 2, x)  # This empties the engine's queue.
+    gc.collect()
+    assert [each.expired() for each in alive] == [True]
 
 
 @needs_ultralytics
