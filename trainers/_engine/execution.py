@@ -4,12 +4,14 @@ One answer holds for all trials of a sweep, so that their timings are comparable
 """
 
 from collections.abc import Collection, Sequence
+from statistics import fmean
 
 from trainers._api.messages import Execution, Layout
 
 # These come from docs/measurements.md. On a slower GPU, compiling pays off sooner than they predict.
-_COMPILE_S, _COMPILE_S_PER_CONVOLUTION = 45, 2.5
-_SAVED_S_PER_ACTIVATION = 14e-12
+_COMPILE_S, _COMPILE_S_PER_CONVOLUTION = 30, 0.15
+# Compiling the loss saves about the same in every pass. Benchmarking cuDNN's kernels saves more on larger maps.
+_SAVED_S_PER_PASS, _SAVED_S_PER_ACTIVATION = 1e-3, 1.5e-12
 
 
 def choose_execution(
@@ -23,5 +25,6 @@ def choose_execution(
     versions = variants * min(trials, len({layout.micro_batch for layout in layouts}))
     # All of a trial's GPUs wait while it compiles.
     cost_s = versions * (_COMPILE_S + _COMPILE_S_PER_CONVOLUTION * len(activations)) * max(x.gpus for x in layouts)
-    saved_s = trials * images * sum(activations) * _SAVED_S_PER_ACTIVATION
+    passes_per_image = fmean(1 / layout.micro_batch for layout in layouts)
+    saved_s = trials * images * (passes_per_image * _SAVED_S_PER_PASS + sum(activations) * _SAVED_S_PER_ACTIVATION)
     return "compiled" if saved_s > cost_s else "graphed"

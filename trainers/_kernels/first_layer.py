@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers._kernels.maps import empty_map, kernel
+from trainers._kernels.maps import empty_map, kernel, processors_of
 
 MOST_TAPS, MOST_FILTERS = 32, 128
 _TAPS = tl.constexpr(MOST_TAPS)
 # Triton keeps several tiles of the gradient in shared memory, of which consumer GPUs have 99 KiB.
 _MOST_TILE_BYTES = 2**14
-TUNE = {"fwd": (128, 4, 1056), "bwd": (128, 4, 528)}
+_BLOCK, _PROGRAMS_PER_PROCESSOR = 128, 8
 
 
 class FirstConvolution(torch.autograd.Function):
@@ -31,22 +31,24 @@ class FirstConvolution(torch.autograd.Function):
         ctx.sizes = len(images) * height * width, height, width, *images.shape[2:]
         ctx.layer = filters, channels, size, stride, padding, columns
         ctx.save_for_backward(images)
-        block, warps, most = TUNE["fwd"]
-        _convolve[(min(most, triton.cdiv(ctx.sizes[0], block)),)](
-            images, weight.permute(0, 2, 3, 1).contiguous(), y, *ctx.sizes, *ctx.layer, block, num_warps=warps
+        _convolve[(_programs(images, ctx.sizes[0], _BLOCK),)](
+            images, weight.permute(0, 2, 3, 1).contiguous(), y, *ctx.sizes, *ctx.layer, _BLOCK
         )
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None, None]:
         [images], (filters, channels, size, *_) = ctx.saved_tensors, ctx.layer
-        block, warps, most = TUNE["bwd"]
-        block = min(block, _MOST_TILE_BYTES // (ctx.layer[-1] * images.element_size()))
-        programs = min(most, triton.cdiv(ctx.sizes[0], block))
+        block = min(_BLOCK, _MOST_TILE_BYTES // (ctx.layer[-1] * images.element_size()))
+        programs = _programs(images, ctx.sizes[0], block)
         parts = images.new_empty((programs, filters, size, size, channels), dtype=torch.float32)
         gradient = gradient.contiguous(memory_format=torch.channels_last)
-        _weight_gradient[(programs,)](images, gradient, parts, *ctx.sizes, *ctx.layer, block, num_warps=warps)
+        _weight_gradient[(programs,)](images, gradient, parts, *ctx.sizes, *ctx.layer, block)
         return None, parts.sum(0).permute(0, 3, 1, 2), None, None
+
+
+def _programs(images: Tensor, pixels: int, block: int) -> int:
+    return min(_PROGRAMS_PER_PROCESSOR * processors_of(images), triton.cdiv(pixels, block))
 
 
 @triton.jit

@@ -55,6 +55,11 @@ def programs_for(x: Tensor, vector: int) -> tuple[int]:
     return (triton.cdiv(x.numel() // vector, VECTORS_PER_PROGRAM),)
 
 
+def processors_of(x: Tensor) -> int:
+    """Returns the number of multiprocessors of the GPU, or 1 for Triton's interpreter."""
+    return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
+
+
 @triton.jit
 def places(pixels: tl.tensor, vectors: tl.tensor, vector: tl.constexpr, block: tl.constexpr) -> tuple:
     """Returns this program's pixels and their channels in a map of `pixels` × `vectors`, and which of them exist."""

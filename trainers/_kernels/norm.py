@@ -3,20 +3,30 @@
 Only the input is kept for the backward pass. Sums are added in a fixed order, so the same input gives the same bits.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from trainers._kernels.maps import empty_map, in_rows, kernel, offset, step_of, vector_of
+from trainers._kernels.maps import empty_map, in_rows, kernel, offset, processors_of, step_of, vector_of
 
 # The first three share their compiled code, and differ in their slope below 0.
 _SLOPES = {"linear": 1.0, "leaky": 0.1, "relu": 0.0}
 ACTIVATIONS = (*_SLOPES, "swish", "mish")
 _COLUMNS, _PARTS_AT_ONCE = tl.constexpr(64), tl.constexpr(1024)
-TUNE = {"sum": (32, 4, 1056), "gsum": (32, 4, 792), "app": (32, 4, 1056), "gapp": (32, 4, 792)}
+
+
+class _Launch(NamedTuple):
+    rows: int
+    """The rows of a tile."""
+    programs: int
+    """The most programs for each multiprocessor."""
+
+
+# These were the fastest on an H100, over maps of 2 to 180 MB.
+_MOMENTS, _OUTPUT, _GRADIENTS, _INPUT = _Launch(32, 6), _Launch(32, 64), _Launch(64, 4), _Launch(32, 6)
 
 
 class NormActivation(torch.autograd.Function):
@@ -24,12 +34,12 @@ class NormActivation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: nn.BatchNorm2d, activation: str) -> Tensor:
         x, channels = in_rows(x), x.shape[1]
         ctx.activation = _SLOPES.get(activation, 0.0), "sloped" if activation in _SLOPES else activation
-        tiles, y, factors = _Tiles("sum", x), empty_map(x), x.new_empty((4, channels), dtype=torch.float32)
+        tiles, y, factors = _Tiles(_MOMENTS, x), empty_map(x), x.new_empty((4, channels), dtype=torch.float32)
         parts = tiles.empty_parts()
         tiles.launch(_sum_moments, parts)
         statistics = norm.running_mean, norm.running_var, norm.momentum, norm.eps
         _finish_moments[(channels,)](x, parts, factors, weight, bias, *statistics, parts.shape[2], tiles.pixels)
-        _Tiles("app", x).launch(_normalize, y, factors, *ctx.activation)
+        _Tiles(_OUTPUT, x).launch(_normalize, y, factors, *ctx.activation)
         ctx.save_for_backward(x, factors)
         return y
 
@@ -37,11 +47,11 @@ class NormActivation(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         x, factors = ctx.saved_tensors
         gradient = in_rows(gradient)
-        tiles, of_x, sums = _Tiles("gsum", x, gradient), empty_map(x), factors.new_empty((2, x.shape[1]))
+        tiles, of_x, sums = _Tiles(_GRADIENTS, x, gradient), empty_map(x), factors.new_empty((2, x.shape[1]))
         parts = tiles.empty_parts()
         tiles.launch(_sum_gradients, parts, factors, *ctx.activation)
         _finish_gradients[(x.shape[1],)](parts, factors, sums, parts.shape[2])
-        _Tiles("gapp", x, gradient).launch(_input_gradient, of_x, sums, factors, *ctx.activation)
+        _Tiles(_INPUT, x, gradient).launch(_input_gradient, of_x, sums, factors, *ctx.activation)
         return of_x, sums[1], sums[0], None, None
 
 
@@ -52,8 +62,8 @@ class _Tiles:
     keeps to one band, and takes tiles at even intervals.
     """
 
-    def __init__(self, name: str, *maps: Tensor) -> None:
-        self._rows, self._warps, most = TUNE[name]
+    def __init__(self, launch: _Launch, *maps: Tensor) -> None:
+        self._rows, most = launch.rows, launch.programs * processors_of(maps[0])
         self._maps, self._vector = maps, vector_of(*maps)
         self.pixels, self._vectors = maps[0].numel() // maps[0].shape[1], maps[0].shape[1] // self._vector
         self._bands = triton.cdiv(maps[0].shape[1], _COLUMNS.value)
@@ -69,7 +79,7 @@ class _Tiles:
     def launch(self, work: Any, *arguments: object) -> None:
         maps = (each for x in self._maps for each in (x, step_of(x) // self._vector))
         sizes = self.pixels, self._vectors, self._band, self._vector, self._rows
-        work[(self._bands, self._programs)](*maps, *arguments, *sizes, num_warps=self._warps)
+        work[(self._bands, self._programs)](*maps, *arguments, *sizes)
 
 
 @triton.jit

@@ -4,7 +4,8 @@ Only the gradient of a layer's input is needed to go on. That of its weight is c
 the kernels that only move memory. Weights are cast in groups, which takes one kernel where autocast takes one each.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 # A group's gradients appear together. Smaller groups wait more often, and larger ones delay the all-reduce.
 _GROUP = 8
+_NARROW = 64
 
 
 class Geometry(NamedTuple):
@@ -66,7 +68,8 @@ class _Convolve(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, in_use: list[Tensor], geometry: Geometry) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.in_use, ctx.geometry = in_use, geometry
-        return torch.conv2d(x, weight, None, *geometry)
+        with _benchmark_if_narrow(weight):
+            return torch.conv2d(x, weight, None, *geometry)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
@@ -76,7 +79,8 @@ class _Convolve(torch.autograd.Function):
         def gradient_of(position: int) -> Tensor:
             wanted = [position == 0, position == 1, False]
             given = gradient, x, weight, None, stride, padding, dilation, False, [0, 0], groups, wanted
-            return torch.ops.aten.convolution_backward(*given)[position]
+            with _benchmark_if_narrow(weight):
+                return torch.ops.aten.convolution_backward(*given)[position]
 
         # Their memory must not be reused while the second stream reads it. They are detached, since after an error
         # their history would form a cycle that the garbage collector cannot see.
@@ -88,6 +92,17 @@ class _Convolve(torch.autograd.Function):
             with torch.cuda.stream(stream):
                 of_weight = gradient_of(1)
         return gradient_of(0) if ctx.needs_input_grad[0] else None, of_weight, None, None
+
+
+@contextmanager
+def _benchmark_if_narrow(weight: Tensor) -> Iterator[None]:
+    """Keeps cuDNN from benchmarking a wide convolution. That takes half a second, and its first choice is as fast."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = before and min(weight.shape[:2]) < _NARROW
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -81,7 +81,7 @@ def test_convolutions_run_in_half_precision_and_channels_last(alone, asked, dtyp
     updater.update(iter(micro_batches(project, 1)))
     if asked == "auto" and torch.cuda.get_device_capability()[0] < 8:
         dtype = torch.float16
-    assert {output.dtype for output in outputs} == {dtype}
+    assert [output.dtype for output in outputs] == [dtype] * (len(outputs) - 1) + [torch.float32]
     assert all(output.is_contiguous(memory_format=torch.channels_last) for output in outputs)
 
 

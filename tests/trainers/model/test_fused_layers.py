@@ -181,6 +181,16 @@ def test_convolutions_whose_weight_gradients_come_from_a_second_stream(dtype, sc
         assert_as_in_pytorch(lambda x, chain: chain(x), [map_of(32, dtype, scale)[:, 16:]], "Add", Chain())
 
 
+@pytest.mark.parametrize("wanted", [False, True])
+def test_only_narrow_convolutions_are_benchmarked(wanted, monkeypatch):
+    network, seen, conv2d = nn.Sequential(nn.Conv2d(64, 64, 1), nn.Conv2d(64, 8, 1)).to(DEVICE), [], torch.conv2d
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", wanted)
+    monkeypatch.setattr(torch, "conv2d", lambda *given: seen.append(torch.backends.cudnn.benchmark) or conv2d(*given))
+    with FusedLayers(network):
+        network(map_of(64, torch.float32, 1))
+    assert (seen, torch.backends.cudnn.benchmark) == ([False, wanted], wanted)
+
+
 def test_an_error_in_the_backward_pass_leaves_no_activation_behind():
     chain, alive = Chain().to(DEVICE, memory_format=torch.channels_last), []
     chain.layers[7].register_forward_pre_hook(lambda _, given: alive.append(StorageWeakRef(given[0].untyped_storage())))
