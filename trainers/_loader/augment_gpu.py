@@ -14,6 +14,7 @@ from trainers._darknet.architecture import Shape
 from trainers._loader.augment import Draws, Integers
 from trainers._loader.augment_cpu import Compose, Pending
 from trainers._loader.image_cache import ImageCache
+from trainers._loader.jpeg_decoder import JpegDecoder
 from trainers._loader.uploader import STEP_BYTES, Uploader
 from trainers._monitor.cuda import free_bytes
 
@@ -62,6 +63,17 @@ class GpuAugmenter:
             pixels[start : start + len(part)].copy_(part)
         _gpu_cache[cache.key] = pixels
 
+    def decode_with(self, decoder: JpegDecoder | None) -> None:
+        """With a decoder, the calling thread leaves the default stream, and so does the training that it launches.
+
+        A batch in nvJPEG waits for the work that is queued there, so decoding and training would take turns.
+        """
+        if decoder or self.uploader.decoder:
+            stream = _training_stream(self._device) if decoder else torch.cuda.default_stream(self._device)
+            stream.wait_stream(torch.cuda.current_stream(self._device))
+            torch.cuda.set_stream(stream)
+        self.uploader.decoder = decoder
+
     def submit(self, draws: Draws, shape: Shape, compose: Compose) -> Pending:
         sources = draws.sources[draws.sources >= 0]
 
@@ -92,6 +104,13 @@ class GpuAugmenter:
 
     def close(self) -> None:
         self._feeders.shutdown(cancel_futures=True)
+        self.decode_with(None)
+
+
+@cache
+def _training_stream(device: torch.device) -> torch.cuda.Stream:
+    """It is made once, just after torchvision's, so that the two are not the same one of PyTorch's 32."""
+    return torch.cuda.Stream(device)
 
 
 @cache

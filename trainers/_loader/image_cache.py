@@ -53,7 +53,7 @@ class ImageCache:
         With `fitted`, each image is resized until its longer side is the input's.
         """
         cv2.setNumThreads(0)
-        self.paths, self.channels, self._largest, self._fitted = paths, largest.channels, largest, fitted
+        self.paths, self.channels, self.largest, self._fitted = paths, largest.channels, largest, fitted
         self._file: BinaryIO | None = None
         self._lease: disk_cache.Lease | None = None
         self.index: NDArray[np.int64] = np.empty((0, 6), np.int64)
@@ -95,9 +95,9 @@ class ImageCache:
     def kept_size(self, width: int, height: int) -> tuple[int, int]:
         """Returns the width and height to which an image is resized after decoding."""
         if self._fitted:
-            side, longer = self._largest.width, max(width, height)
+            side, longer = self.largest.width, max(width, height)
             return -(-width * side // longer), -(-height * side // longer)
-        scale = _DETAIL * max(self._largest.width / width, self._largest.height / height)
+        scale = _DETAIL * max(self.largest.width / width, self.largest.height / height)
         return (round(width * scale), round(height * scale)) if scale < 1 else (width, height)
 
     def read_into(self, target: NDArray[np.uint8], start: int) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import cv2
@@ -15,10 +14,11 @@ from trainers._io.errors import is_out_of_memory
 from trainers._loader.augment import Integers
 from trainers._loader.image_cache import ImageCache
 from trainers._loader.jpeg_header import Header, read_header
+from trainers._loader.read_files import read_files
 
 _SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 # One call decodes at most this many pixels, which bounds the GPU memory that full-size images take.
-_PIXELS_PER_CALL = 48 * 10**6
+_PIXELS_PER_CALL = 96 * 10**6
 _MOST_FILE_BYTES = 2**24
 _MOST_MEAN_ERROR = 4
 
@@ -57,6 +57,8 @@ class JpegDecoder:
         self._cache, self._device, self._decode_jpeg, self._store = cache, device, decode_jpeg, store
         self._mode = ImageReadMode.RGB if cache.channels == 3 else ImageReadMode.GRAY
         self.candidates = candidates_of(cache)
+        self._paths = [os.fsencode(path) for path in cache.paths]
+        read_files([], [], np.empty(0, np.uint8))  # This compiles it, or fails at start-up.
         self._check()
 
     def read(self, numbers: Integers) -> list[Jpeg | None]:
@@ -64,11 +66,11 @@ class JpegDecoder:
         sizes = self._cache.file_bytes[numbers].tolist()
         # Pinned memory is pooled, so it costs no page faults.
         buffer = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-        view, start = buffer.numpy().data, 0
+        view, start, listed = buffer.numpy().data, 0, numbers.tolist()
+        found = read_files([self._paths[number] for number in listed], sizes, buffer.numpy())
         jpegs: list[Jpeg | None] = []
-        for number, size, raw in zip(numbers.tolist(), sizes, buffer.split_with_sizes(sizes), strict=True):
-            content, start = view[start : start + size], start + size
-            header = read_header(content) if _read_into(content, self._cache.paths[number]) else None
+        for number, size, raw, whole in zip(listed, sizes, buffer.split_with_sizes(sizes), found, strict=True):
+            header, start = read_header(view[start : start + size]) if whole else None, start + size
             jpegs.append(Jpeg(number, raw, header) if header and _pixels_of(header) <= _PIXELS_PER_CALL else None)
         return jpegs
 
@@ -83,7 +85,8 @@ class JpegDecoder:
             if is_out_of_memory(error, on_gpu=True):
                 raise
         else:
-            return self._store(pixels, places, planes, np.array([jpeg.header for jpeg in jpegs]))
+            headers = np.array([field for jpeg in jpegs for field in jpeg.header]).reshape(len(jpegs), -1)
+            return self._store(pixels, places, planes, headers)
         # One damaged file fails the whole call. Only that file may go to the CPU, or its neighbours would change.
         if len(jpegs) > 1:
             halves = slice(len(jpegs) // 2), slice(len(jpegs) // 2, None)
@@ -109,17 +112,6 @@ class JpegDecoder:
         self._store(pixels, np.array([[0, shape.width, shape.height]]), planes, np.array([header]))
         if (error := np.abs(pixels.cpu().numpy() - ramps.ravel().astype(int)).mean()) > _MOST_MEAN_ERROR:
             raise RuntimeError(f"a test image came out wrong, by {error:.0f} levels on average")
-
-
-def _read_into(target: memoryview, path: str) -> bool:
-    """Fills `target` from a file, in three system calls: each one hands Python's lock to another thread."""
-    with suppress(OSError):
-        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.readv(file, [target]) == len(target)
-        finally:
-            os.close(file)
-    return False
 
 
 def _pixels_of(header: Header) -> int:

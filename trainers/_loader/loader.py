@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ from trainers._loader.jpeg_decoder import JpegDecoder, candidates_of, has_hardwa
 _EXAMPLES_PER_CHUNK = 64
 _EXAMPLES_AHEAD = 256
 _CHUNKS_QUEUED_ON_GPU = 3
+# Each call to nvJPEG can wait for all queued training. So a chunk for it is larger: about this many bytes of JPEGs.
+_JPEG_BYTES_PER_CHUNK, _MOST_EXAMPLES_PER_CHUNK = 24 * 10**6, 256
+_DECODED_CHUNKS_AHEAD, _DECODED_CHUNKS_QUEUED_ON_GPU = 3, 2
 
 
 class Request(NamedTuple):
@@ -87,13 +91,16 @@ class BatchLoader(ABC):
         return bool(self._pool and has_hardware_decoder(self._device) and candidates_of(self.cache).any())
 
     def decode_on_gpu(self) -> None:
-        """Lets the GPU, which must already augment, decode the JPEGs beyond the cache. Raises an error if it cannot."""
+        """Lets the GPU, which must already augment, decode the JPEGs beyond the cache. Raises an error if it cannot.
+
+        The calling thread's CUDA stream is not the default one from now on, until the GPU stops decoding.
+        """
         assert isinstance(self._augmenter, GpuAugmenter)
-        self._augmenter.uploader.decoder = JpegDecoder(self.cache, self._device)
+        self._augmenter.decode_with(JpegDecoder(self.cache, self._device))
 
     def decode_on_cpu(self) -> None:
         if isinstance(self._augmenter, GpuAugmenter):
-            self._augmenter.uploader.decoder = None
+            self._augmenter.decode_with(None)
 
     def load(self, requests: Iterable[Request]) -> Iterator[MicroBatch]:
         """Yields a micro-batch for each request.
@@ -102,9 +109,13 @@ class BatchLoader(ABC):
         """
         uploading = self._pool and not (self.augments_on_gpu and gpu_cache_bytes())
         queued: deque[torch.cuda.Event] = deque()
-        for chunk, pending in self._prefetched(requests, _EXAMPLES_AHEAD if uploading else 0):
+        size, ahead, depth = _EXAMPLES_PER_CHUNK, _EXAMPLES_AHEAD if uploading else 0, _CHUNKS_QUEUED_ON_GPU
+        if self.decodes_on_gpu:
+            size, depth = self._examples_per_decoded_chunk, _DECODED_CHUNKS_QUEUED_ON_GPU
+            ahead = max(ahead, _DECODED_CHUNKS_AHEAD * size)
+        for chunk, pending in self._prefetched(_chunked(requests, size), ahead):
             # Queued examples hold memory, so the CPU must not run far ahead of the GPU.
-            if len(queued) == _CHUNKS_QUEUED_ON_GPU:
+            if len(queued) == depth:
                 queued.popleft().synchronize()
             pixels, labels = pending()
             packed, images = self._pack(chunk, labels), pixels.split([request.count for request in chunk])
@@ -119,19 +130,28 @@ class BatchLoader(ABC):
         return 0
 
     def close(self) -> None:
-        self._stop_feeders()
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        self.cache.close()
+        try:
+            self._stop_feeders()
+        finally:  # After a CUDA error, returning to the default stream fails too.
+            if self._pool:
+                self._pool.shutdown(cancel_futures=True)
+            self.cache.close()
+
+    @cached_property
+    def _examples_per_decoded_chunk(self) -> int:
+        sample = Request(0, _MOST_EXAMPLES_PER_CHUNK, self.cache.largest)
+        sources = self._draw([sample], sample.shape)[0].sources
+        fitting = _JPEG_BYTES_PER_CHUNK * sample.count // max(1, self.cache.file_bytes[sources[sources >= 0]].sum())
+        return min(sample.count, _EXAMPLES_PER_CHUNK * max(1, round(fitting / _EXAMPLES_PER_CHUNK)))
 
     def _stop_feeders(self) -> None:
         if isinstance(self._augmenter, GpuAugmenter):
             self._augmenter.close()
 
-    def _prefetched(self, requests: Iterable[Request], ahead: int) -> Iterator[tuple[list[Request], Pending]]:
+    def _prefetched(self, chunks: Iterable[list[Request]], ahead: int) -> Iterator[tuple[list[Request], Pending]]:
         """Submits chunks to the augmenter, and yields each one once `ahead` more examples have been submitted."""
         submitted: deque[tuple[list[Request], Pending]] = deque()
-        for chunk in _chunked(requests):
+        for chunk in chunks:
             submitted.append((chunk, self._submit(chunk)))
             while submitted and sum(_examples(later) for later, _ in submitted) - _examples(submitted[0][0]) >= ahead:
                 yield submitted.popleft()
@@ -154,11 +174,11 @@ class BatchLoader(ABC):
         """Returns each request's `MicroBatch.truths`, given each example's labels."""
 
 
-def _chunked(requests: Iterable[Request]) -> Iterator[list[Request]]:
-    """Groups consecutive requests of one shape into chunks of about `_EXAMPLES_PER_CHUNK` examples."""
+def _chunked(requests: Iterable[Request], size: int) -> Iterator[list[Request]]:
+    """Groups consecutive requests of one shape into chunks of about `size` examples."""
     chunk: list[Request] = []
     for request in requests:
-        if chunk and (request.shape != chunk[0].shape or _examples(chunk) >= _EXAMPLES_PER_CHUNK):
+        if chunk and (request.shape != chunk[0].shape or _examples(chunk) >= size):
             yield chunk
             chunk = []
         chunk.append(request)

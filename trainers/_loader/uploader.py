@@ -10,7 +10,7 @@ from trainers._loader.augment import Integers
 from trainers._loader.image_cache import ImageCache, index_row
 from trainers._loader.jpeg_decoder import JpegDecoder
 
-_IMAGES_PER_PART, _FILES_PER_PART = 8, 16
+_IMAGES_PER_PART, _FILES_PER_PART = 8, 64
 # Uploads use multiples of this size, so that buffers are reused. Arbitrary sizes would fragment the GPU's memory.
 STEP_BYTES = 2**25
 
@@ -37,7 +37,8 @@ class Uploader:
             jpegs, on_gpu = [file for file in files if file], on_gpu & ~refused
 
         index = np.zeros((len(sources), 6), np.int64)
-        index[on_gpu, 1:3] = np.reshape([cache.kept_size(*jpeg.header[:2]) for jpeg in jpegs], (-1, 2))
+        sides = [side for jpeg in jpegs for side in cache.kept_size(jpeg.header.width, jpeg.header.height)]
+        index[on_gpu, 1:3] = np.reshape(sides, (-1, 2))
         for future, rows in packing.items():
             index[rows] = future.result()[1]
         order = np.concatenate([*packing.values(), np.flatnonzero(on_gpu)])

@@ -143,6 +143,23 @@ def test_a_file_that_vanishes_is_named(tmp_path):
         uploaded(cache, [0])
 
 
+def test_a_file_that_shrinks_or_vanishes_does_not_shift_its_neighbours(tmp_path):
+    contents = [jpeg(seed=seed) for seed in range(4)]
+    (folder := tmp_path / "größe").mkdir()
+    decoder = JpegDecoder(ImageCache(paths := written(folder, contents), SHAPE, 0, 1), DEVICE)
+    Path(paths[1]).write_bytes(jpeg(8, 8))
+    Path(paths[2]).unlink()
+    found = [file and file.raw.numpy().tobytes() for file in decoder.read(np.arange(4))]
+    assert found == [contents[0], None, None, contents[3]]
+
+
+@pytest.mark.parametrize(("mosaic", "file_bytes", "examples"), [(0, 9000, 256), (1, 70_000, 128), (0, 10**6, 64)])
+def test_a_chunk_for_the_gpu_has_more_examples_the_smaller_their_files_are(mosaic, file_bytes, examples):
+    loader = DarknetLoader(demo_project(f"mosaic={mosaic}"), 0, torch.device("cpu"), 1, 0)
+    loader.cache.file_bytes[:] = file_bytes
+    assert loader._examples_per_decoded_chunk == examples
+
+
 def test_no_damage_to_a_header_raises():
     whole = jpeg(orientation=6)
     for at in range(2, whole.index(b"\xff\xda") + 6):
@@ -175,7 +192,9 @@ def test_examples_depend_neither_on_their_batch_nor_on_a_busy_gpu(tmp_path):
         for batch in loader.load(Request(first, size, project.architecture.input) for first in range(0, 480, size)):
             busy @ busy
             batches.append(torch.cat([batch.images.flatten(1), batch.truths.flatten(1)], dim=1))
+        assert (torch.cuda.current_stream() != torch.cuda.default_stream()) == on_gpu
         loader.close()
+        assert torch.cuda.current_stream() == torch.cuda.default_stream()
         return torch.cat(batches)
 
     first = drawn(24, True)

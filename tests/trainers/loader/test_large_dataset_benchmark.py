@@ -21,8 +21,8 @@ def test_it_times_images_within_and_beyond_the_cache(tmp_path, monkeypatch, caps
 
     assert large_dataset.main() == 0
     printed = capsys.readouterr().out
-    within, beyond = (json.loads(line) for line in printed.splitlines() if line.startswith("  {"))
+    beyond, within = (json.loads(line) for line in printed.splitlines() if line.startswith("  {"))
     assert 0 < beyond["cached_share"] < within["cached_share"] == 1
     speeds = [float(each.replace(",", "")) for each in re.findall(r": ([\d,]+) images/s", printed)]
     [share] = re.findall(r"640 images beyond the cache, 1 cores: ([\d.]+)%", printed)
-    assert float(share) / 100 == pytest.approx(speeds[1] / speeds[0], rel=0.01 + 2 / min(speeds))  # All are rounded.
+    assert float(share) / 100 == pytest.approx(speeds[0] / speeds[1], rel=0.01 + 2 / min(speeds))  # All are rounded.
