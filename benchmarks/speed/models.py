@@ -3,7 +3,7 @@
 python -m benchmarks.speed.models data.yaml [--models yolo26n.yaml yolo11s.yaml] [--batches 16 64] [--imgsz 640]
 
 Both trainers use AdamW and the default augmentation, and Ultralytics has its images in RAM. All get ready side by side,
-so the defaults need a GPU of over 100 GB.
+so time one model at a time unless the GPU and the host each have well over 100 GB.
 """
 
 import argparse

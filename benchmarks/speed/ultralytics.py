@@ -124,8 +124,8 @@ def _speed(model: str, batch: int, size: int, **options: Any) -> Figures:
     try:
         yolo.train(
             **{"data": str(Path("data.yaml").absolute()), "project": str(Path("runs").absolute()), "epochs": 1000},
-            **{"batch": batch, "nbs": batch, "imgsz": size, "device": 0 if cuda else "cpu", "pretrained": False},
-            **{"amp": True, "cache": "ram", "workers": os.cpu_count(), "deterministic": False} | options,
+            **{"batch": batch, "imgsz": size, "device": 0 if cuda else "cpu", "pretrained": False},
+            **{"nbs": batch, "amp": True, "cache": "ram", "workers": os.cpu_count(), "deterministic": False} | options,
             # optimizer=auto picks AdamW for a short training, and it is the only one that Ultralytics runs fused.
             **{"optimizer": "AdamW", "lr0": 0.001, "warmup_epochs": 0},
             **{"val": False, "save": False, "plots": False},

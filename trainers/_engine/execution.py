@@ -8,7 +8,7 @@ from statistics import fmean
 
 from trainers._api.messages import Execution, Layout
 
-# These come from docs/measurements.md. On a slower GPU, compiling pays off sooner than they predict.
+# These are rough figures from an H100. On a slower GPU, compiling pays off sooner than they predict.
 _COMPILE_S, _COMPILE_S_PER_CONVOLUTION = 30, 0.15
 # Compiling the loss saves about the same in every pass. Benchmarking cuDNN's kernels saves more on larger maps.
 _SAVED_S_PER_PASS, _SAVED_S_PER_ACTIVATION = 1e-3, 1.5e-12

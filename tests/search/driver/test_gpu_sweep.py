@@ -40,7 +40,8 @@ def test_a_trial_follows_an_out_of_memory_and_resumes_after_a_kill(tmp_path):
     *earlier, resumed = recorded(folder)
     assert [trial.ended_at for trial in earlier] == [trial.ended_at for trial in killed[:2]]
     assert (resumed.status, resumed.restarts, resumed.images_seen) == ("finished", 1, too_many)
-    assert resumed.code_path == ("graphed", "cuda", 1)
+    assert [resumed.environment[key] for key in ("execution", "layers", "augmentation")] == ["graphed", "fused", "cuda"]
+    assert resumed.has_code_path_of(earlier[0])
     assert [each["status"] for each in result_of(folder)["profiles"]] == ["finished", "oom"]
     tracking = result_of(folder)["mlflow"]
     client = MlflowClient(tracking["tracking_uri"])
