@@ -97,6 +97,8 @@ class SweepState(TypedDict, total=False):
     """The digest of the weights that `goal.target` names."""
     recipe_optimizer: str
     """The real name of the optimizer that trials call `recipe`."""
+    allows_kernels: bool
+    """Whether trials may use fused layers and GPU decoding. 0.1.0 lacks it, and had neither."""
     rescoring: dict[str, Any] | None
     """The fields of the plan's `Rescoring`, if it has one."""
     recipe_params: dict[str, Value]

@@ -102,19 +102,20 @@ class TrialController:
     def spec_of(self, trial: Trial) -> TrialSpec:
         """Returns what a trial's workers are to run.
 
-        All trials run as the first one ended up running, even if that was a fallback, so that their timings can be
+        All trials run as the first one that started, even if that was a fallback, so that their timings can be
         compared.
         """
-        spec, trials = self._plan.spec(trial), [t for t in self._database.trials[:3] if t.status != "profiled"]
-        spec = replace(spec, folder=trial_folder(self._results.folder.absolute(), trial.id))
-        first: Any = trials[0].environment if len(trials) > 1 else {}
-        if "execution" not in first:
+        spec = replace(self._plan.spec(trial), folder=trial_folder(self._results.folder.absolute(), trial.id))
+        trained = [each for each in self._database.trials if each.status != "profiled"]
+        first = next((each for each in trained if "execution" in each.environment), None)
+        if first is None or len(trained) == 1:
             return spec
+        used: Any = first.environment
         return replace(
             spec,
-            execution=first["execution"],
-            fused_layers=first.get("layers") == "fused",
-            gpu_decoding=first.get("decoding") == "cuda" or trials[0].cached_share == 1,
+            execution=used["execution"],
+            fused_layers=used.get("layers") == "fused",
+            gpu_decoding=spec.gpu_decoding and (used.get("decoding") == "cuda" or first.cached_share == 1),
         )
 
     def checkpoint_of(self, trial_id: str) -> str | None:

@@ -132,6 +132,7 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: SweepState | None = N
         rescoring=rescoring_of(trainer, earlier),
         recipe_only=recipe_only,
         counts_trainings=counts_trainings,
+        allows_kernels=allows_kernels(earlier),
         has_stand_in=bool(earlier and earlier.get("has_stand_in")),
         recipe_params=(earlier.get("recipe_params", {}) if earlier else {})
         | {name: param.tunable.recipe_value for name, param in inputs.params.items()},
@@ -155,6 +156,10 @@ def _profiles_of(earlier: SweepState) -> list[Profile]:
         baseline = Layout(**earlier["controls"]["baseline"]) if earlier["controls"] else None
         profiles = [each for each in profiles if not (each.busy_neighbour and each.layout == baseline)]
     return [each for each in profiles if each.status != "failed" or each.gpus in working]
+
+
+def allows_kernels(earlier: SweepState | None) -> bool:
+    return not earlier or earlier.get("allows_kernels", False)
 
 
 def execution_of(

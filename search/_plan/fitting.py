@@ -47,6 +47,7 @@ def fitted(plan: Plan, spent_s: float) -> Plan:
         "provisional": True,  # Keeps `make_plan` from reading a stored trial length, which this state lacks.
         "fitted_images": plan.workload.images if is_whole else min(_trial_images(plan, spent_s)),
         "fitted_length": _usual_length(plan, spent_s) if is_whole else None,
+        "allows_kernels": plan.allows_kernels,
         "has_stand_in": has_stand_in,
         "sweep": {"cpus_per_gpu": plan.cpus_per_gpu, "execution": plan.execution, "warm_start": plan.sweep.warm_start},
         "hints": list(map(vars, plan.hints)),

@@ -77,6 +77,7 @@ def describe_plan(plan: Plan) -> SweepState:
         "provisional": plan.is_provisional,
         "fitted_images": plan.fitted_images,
         "fitted_length": plan.space.affordable_length,
+        "allows_kernels": plan.allows_kernels,
         "has_stand_in": plan.has_stand_in,
         "allowed_gpu_s": allowance.gpu_s if (allowance := plan.allowance()) else None,
         "rescoring": vars(plan.rescoring) if plan.rescoring else None,

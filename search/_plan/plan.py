@@ -57,6 +57,8 @@ class Plan:
     """True if the sweep keeps the default search of 0.1.0, which began it."""
     counts_trainings: bool
     """True if `budget.trainings` limits the sweep, whether stated or by default."""
+    allows_kernels: bool = True
+    """False if the sweep began without fused layers and GPU decoding, so that they would spoil its comparisons."""
     has_stand_in: bool = False
     """True if the budget has no room for the baseline's whole training, and the sure gain trains in its place."""
     recipe_params: dict[str, Value] = field(default_factory=dict)
@@ -361,6 +363,8 @@ class Plan:
             seed=seed,
             precision=self.sweep.precision,
             execution=self.execution,
+            fused_layers=self.allows_kernels,
+            gpu_decoding=self.allows_kernels,
             cpus=self.cpus_per_gpu,
             cache_bytes=self.sweep.cache,
             checkpoint_s=self.sweep.recovery.checkpoint_interval,

@@ -123,7 +123,7 @@ class TrainSession:
     def _choose_decoder(self) -> None:
         """Switches to decoding JPEGs on the GPU, unless a test image fails on any rank."""
         if problem := self._attempt(self.loader.decode_on_gpu):
-            self._fallbacks.append(f"decoding JPEGs on the GPU, which needs torchvision, failed ({problem})")
+            self._fallbacks.append(f"decoding JPEGs on the GPU, which needs the extra nvjpeg, failed ({problem})")
             self.loader.decode_on_cpu()
 
     def _choose_execution(self, shapes: Sequence[Shape], *, fused: bool) -> Generator[Heartbeat, None, Execution]:

@@ -15,6 +15,7 @@ _SEGMENT, _FRAME = Struct(">BBH"), Struct(">BHHB")
 # The components' numbers, and then their sampling factors: grey, and YCbCr as 4:4:4, 4:2:2 and 4:2:0.
 _COMPONENTS = {(b"\1", b"\x11"), *((b"\1\2\3", bytes([luma, 0x11, 0x11])) for luma in (0x11, 0x21, 0x22))}
 _ADOBE_YCBCR = b"\1"
+_SEVERAL_PICTURES = b"MPF\0"
 _STEP = 40
 _NUMBERED = cv2.imencode(".jpg", _STEP * np.arange(6, dtype=np.uint8).reshape(2, 3), [cv2.IMWRITE_JPEG_QUALITY, 100])[1]
 """A JPEG of 3 × 2 pixels, whose levels count them."""
@@ -49,6 +50,8 @@ def read_header(raw: memoryview) -> Header | None:
                 return None
         elif kind == _EXIF:
             exif += raw[at:end]
+        elif raw[body : body + len(_SEVERAL_PICTURES)] == _SEVERAL_PICTURES:
+            return None
         elif kind not in _SKIPPED or (kind == _ADOBE and components != 1 and raw[end - 1 : end] != _ADOBE_YCBCR):
             return None
         at = end

@@ -10,7 +10,7 @@ from search._core.hardware import Hardware, count_ranks
 from search._core.state import SweepState
 from search._core.trial import Role, Trial
 from search._driver.retrain.winner import Winner
-from search._plan.build import execution_of, make_plan
+from search._plan.build import allows_kernels, execution_of, make_plan
 from search._plan.inputs import Inputs
 from search._plan.metadata import describe
 from search._plan.plan import Plan
@@ -122,6 +122,7 @@ def plan_training(
         inputs=replace(inputs, sweep=alone.sweep.model_copy(update={"recipe": inputs.sweep.recipe})),
         controls=(("train", Candidate(trial.layout, trial.lr_factor, settings)),),
         execution=execution_of(own, hardware, earlier, [trial.layout], 1, plan.images_of(trial)),
+        allows_kernels=allows_kernels(earlier),
         warnings=(*inputs.warnings, *hardware.notes, *_lateness(inputs, winner)),
     )
     return TrainingPlan(**vars(plan), winner=winner, snapshot_every=snapshot_every or state.get("snapshot_every"))

@@ -103,6 +103,25 @@ def test_later_trials_use_only_the_kernels_that_the_first_had(sweep_of, first, f
     assert (spec.execution, spec.fused_layers, spec.gpu_decoding) == ("compiled", fused_layers, gpu_decoding)
 
 
+def test_later_trials_follow_the_first_that_started(sweep_of):
+    controller = sweep_of(f"{THOROUGH}\nexecution: compiled").controller
+    never_started, second = controller.start_next(), controller.start_next()
+    controller.receive(second.id, Started("H200", "bf16", "nccl", {}, execution="graphed"))
+    spec = controller.spec_of(never_started)
+    assert (spec.execution, spec.fused_layers) == ("graphed", False)
+
+
+def test_a_sweep_that_began_without_our_kernels_profiles_and_trains_without_them(tmp_path):
+    first = plan_of(tmp_path, "budget: {trials: 2}")
+    stored = state_of(first)
+    older = {key: value for key, value in stored.items() if key != "allows_kernels"}
+    for state, allowed in ((stored, True), (older, False)):
+        once = make_plan(first.inputs, first.hardware, state)
+        for plan in (once, make_plan(first.inputs, first.hardware, state_of(once))):
+            spec = plan.spec_for(plan.baseline.layout, 0, 0)
+            assert (spec.fused_layers, spec.gpu_decoding) == (allowed, allowed)
+
+
 @pytest.mark.slow
 def test_profile_times_a_layout_on_real_ranks(tmp_path):
     write_sweep(tmp_path, "search: {gpus: 1, global_batch: 16, subdivisions: 2}\ncpus_per_gpu: 1")

@@ -200,3 +200,11 @@ def test_examples_depend_neither_on_their_batch_nor_on_a_busy_gpu(tmp_path):
     first = drawn(24, True)
     assert torch.equal(first, drawn(80, True))
     assert (first - drawn(80, False)).abs().mean() < 3
+
+
+def test_a_file_of_several_pictures_is_left_to_the_cpu():
+    picture, one, several = Image.new("RGB", (32, 16), "red"), io.BytesIO(), io.BytesIO()
+    picture.save(one, "JPEG")
+    picture.save(several, "MPO", save_all=True, append_images=[picture])
+    assert read_header(one.getbuffer())[:2] == (32, 16)
+    assert read_header(several.getbuffer()) is None
