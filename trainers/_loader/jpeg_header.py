@@ -39,7 +39,7 @@ def read_header(raw: memoryview) -> Header | None:
     while at + _SEGMENT.size < len(raw):
         lead, kind, length = _SEGMENT.unpack_from(raw, at)
         body, end = at + _SEGMENT.size, at + 2 + length
-        if lead != 0xFF or end > len(raw):
+        if lead != 0xFF or end > len(raw) or raw[body : body + len(_SEVERAL_PICTURES)] == _SEVERAL_PICTURES:
             return None
         if kind == _SCAN:
             return _upright(width, height, exif) if width and height and raw[body] == components else None
@@ -50,8 +50,6 @@ def read_header(raw: memoryview) -> Header | None:
                 return None
         elif kind == _EXIF:
             exif += raw[at:end]
-        elif raw[body : body + len(_SEVERAL_PICTURES)] == _SEVERAL_PICTURES:
-            return None
         elif kind not in _SKIPPED or (kind == _ADOBE and components != 1 and raw[end - 1 : end] != _ADOBE_YCBCR):
             return None
         at = end
