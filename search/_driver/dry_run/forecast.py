@@ -1,6 +1,7 @@
 """Predicts the speed of a profiled plan's layouts and the cost of its sweep, as `plan --json` prints them."""
 
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from search._driver.dry_run.evaluation_time import evaluation_s
@@ -15,8 +16,9 @@ from trainers._api.messages import Layout
 def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
     futile = reason_to_train_nothing(plan, ())
     first = None if futile else _sure_gain_first(plan)
-    perf_model, pace, agenda = plan.perf_model, plan.pace(), _within_budget(plan, first, is_futile=bool(futile))
-    images, shortlist, on_gpus = _usual_images(plan), plan.shortlist(), plan.hardware.device == "cuda"
+    agenda, images = _within_budget(plan, first, is_futile=bool(futile))
+    perf_model, pace, shortlist = plan.perf_model, plan.pace(), plan.shortlist()
+    on_gpus, only_profiled = plan.hardware.device == "cuda", not (futile or plan.trains_baseline)
     controls = {candidate.layout: role for role, candidate in plan.controls}
 
     def fate(layout: Layout) -> str:
@@ -34,6 +36,11 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
     price, training_s = plan.sweep.goal.price_per_gpu_hour, plan.training_s()
     time_s, limit = profiling_s + search_s + reruns_s + CLOSING_S, plan.sweep.budget.time
     notes = [*filter(None, [futile]), *dropped_counts(plan), *profile_caveats(plan)]
+    if only_profiled:
+        shorter = f" The search trials and reruns are taken to average {images:,} images."
+        notes.append(
+            "The baseline counts as a trial, but is only profiled." + shorter * (images < plan.schedule.images)
+        )
     if limit is not None and time_s > 1.01 * limit:
         notes.append("budget.time has no room for all of this, so the sweep would leave out trials, and then reruns.")
     if plan.workload.evaluations and not pace.eval_s:
@@ -45,7 +52,7 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
         "largest_micro_batch": perf_model.largest_micro_batch,
         "layouts": [row_of(plan, layout) | {"fate": fate(layout)} for layout in sorted(plan.layouts)],
         "sweep": {
-            "trials": len(agenda.controls) + bool(first) + agenda.search_trials,
+            "trials": only_profiled + len(agenda.controls) + bool(first) + agenda.search_trials,
             "reruns": agenda.baseline_seeds + agenda.finalists * agenda.seeds,
             "predicted_trainings": training_s and gpu_s / (training_s * plan.baseline.layout.gpus),
             "predicted_time_s": time_s,
@@ -62,6 +69,17 @@ def _usual_images(plan: Plan) -> int:
     return round(plan.schedule.images * (1 if plan.trains_baseline else plan.space.usual_length(plan.sweep.goal)))
 
 
+def _crowded_images(plan: Plan) -> int:
+    """Returns the mean images of a search trial, if `budget.trainings` has no room for all at the usual length.
+
+    Without a trained baseline, the search then spends the rest on shorter trainings, mostly with other optimizers.
+    """
+    if plan.trains_baseline or plan.space.optimizers == ("recipe",) or plan.sweep.goal.optimize == "map":
+        return _usual_images(plan)
+    usual = plan.space.usual_length(plan.sweep.goal)
+    return round(plan.schedule.images * fmean({usual, *(each for each in plan.space.lengths if each < usual)}))
+
+
 def _sure_gain_first(plan: Plan) -> tuple[float, float] | None:
     """Returns the seconds and GPU-seconds of the sure gain, where it is the first trial and has the whole length."""
     if plan.trains_baseline or plan.sweep.budget.is_thorough or not (sure := plan.sure_gain(())):
@@ -70,21 +88,25 @@ def _sure_gain_first(plan: Plan) -> tuple[float, float] | None:
     return (seconds, sure.layout.gpus * seconds) if left is None or sure.layout.gpus * seconds <= left else None
 
 
-def _within_budget(plan: Plan, first: tuple[float, float] | None, *, is_futile: bool) -> Agenda:
-    """Returns the expected trials, without those for which `budget.trainings` has no room after `first`."""
-    agenda, left = plan.agenda(), plan.gpu_s_left(())
+def _within_budget(plan: Plan, first: tuple[float, float] | None, *, is_futile: bool) -> tuple[Agenda, int]:
+    """Returns the expected trials for which `budget.trainings` has room after `first`, and their mean images."""
+    agenda, left, pace, images = plan.agenda(), plan.gpu_s_left(()), plan.pace(), _usual_images(plan)
     if is_futile:
-        return replace(agenda, controls=[], search_trials=0, seeds=0, baseline_seeds=0)
+        return replace(agenda, controls=[], search_trials=0, seeds=0, baseline_seeds=0), images
+    if first:  # It counts against `budget.trials`.
+        most = max(0, plan.sweep.budget.trials - len(plan.controls) - 1)
+        agenda = replace(agenda, search_trials=min(agenda.search_trials, most))
     if left is None:
-        return agenda
+        return agenda, images
     left -= first[1] if first else 0
+    if agenda.total_s(pace, images, per_gpu=True) > left:
+        images = _crowded_images(plan)
     smaller = [replace(agenda, finalists=1, search_trials=count) for count in range(agenda.search_trials, 0, -1)]
     last = smaller[-1] if smaller else agenda
     smaller += [replace(last, seeds=count) for count in reversed(range(agenda.seeds))]
     smaller += [replace(last, search_trials=0, seeds=0)] * bool(first)
-    pace, images = plan.pace(), _usual_images(plan)
     options = [agenda, *smaller]
-    return next((each for each in options if each.total_s(pace, images, per_gpu=True) <= left), options[-1])
+    return next((each for each in options if each.total_s(pace, images, per_gpu=True) <= left), options[-1]), images
 
 
 def row_of(plan: Plan, layout: Layout) -> dict[str, Any]:

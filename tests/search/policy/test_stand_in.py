@@ -171,6 +171,23 @@ def test_the_forecast_counts_the_stand_in(tmp_path):
     assert 0.8 < forecast(plan_for(tmp_path), 0)["sweep"]["predicted_trainings"] <= 1
 
 
+@pytest.mark.parametrize("trainings", [1, 1.5, 2, 3, 5])
+def test_the_forecast_counts_as_many_trials_as_sweeps_with_a_stand_in_run(tmp_path, trainings):
+    plan = plan_for(tmp_path, budget=f"trainings: {trainings}")
+    sweeps = [swept(plan, speed, muon_ahead_by(lead)) for lead in (0.02, 0, -0.03)]
+    counts, predicted = [sum(not t.rerun_of for t in each.trials) for each in sweeps], forecast(plan, 0)["sweep"]
+    assert min(counts) <= predicted["trials"] <= max(counts)
+    assert predicted["predicted_trainings"] == pytest.approx(fmean(x.spent_trainings for x in sweeps), rel=0.1)
+
+
+@pytest.mark.parametrize("budget", ["trials: 5", "trainings: 3"])
+def test_the_forecast_counts_the_profiled_baseline_as_a_sweep_against_a_target_does(tmp_path, budget):
+    plan = plan_for(tmp_path, "goal: {target: 0.74}\nsearch: {optimizer: recipe}", budget)
+    document, trials = forecast(plan, 0), swept(plan, speed, muon_ahead_by(0)).trials
+    assert document["sweep"]["trials"] == sum(not each.rerun_of for each in trials)
+    assert "The baseline counts as a trial, but is only profiled." in document["caveats"]
+
+
 def test_the_interval_against_one_run_covers_the_truth():
     rng = random.Random(0)
 
