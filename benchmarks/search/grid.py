@@ -60,7 +60,7 @@ def shares_of(plan: Plan) -> list[Share]:
 
 
 def needed_runs(plan: Plan, points: Sequence[Point], curves: Curves) -> list[Run]:
-    """Returns the runs that a replay still lacks, in the order in which to train them.
+    """Returns the runs that the searches and the truth of every point still lack, in the order in which to train them.
 
     All points get one seed, and those near the needed mAP get the second search seed. That shows which points are in
     doubt, and only those need other seeds. The baseline sets the mAP that all need, so it gets the most.

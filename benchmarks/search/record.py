@@ -21,6 +21,7 @@ from benchmarks.large_batch.table import Row
 from benchmarks.search import grid
 from benchmarks.search.planning import plan_of
 from benchmarks.search.recording import Point, Recording, Share, Task, final_map50
+from benchmarks.search.world import Incomplete, World
 from search._core.config import Goal
 from search._core.trial import MEMORY_SHARE
 from search._plan.plan import Plan
@@ -143,8 +144,11 @@ def record(bench: Bench, recording: Recording, deadline: float) -> str:
             break
         recording.add_curve(point, seed, row)
         print(f"{point.row}, seed {seed}: mAP@0.5 {final_map50(row):.3f}", flush=True)
-    if needed := grid.needed_runs(plan, points, curves):
-        return f"At least {len(needed)} runs are missing. Repeat the command to go on."
+    if grid.needed_runs(plan, points, curves):
+        try:
+            World(recording.folder)  # It does without the truth of points that cost too much to win.
+        except Incomplete as error:
+            return f"At least {error.lacking} runs are missing. Repeat the command to go on."
     spare = f", though {len(runs)} more runs would make its truth more exact" * bool(runs)
     return f"The replay can run{spare}: python -m benchmarks.search {recording.folder}"
 

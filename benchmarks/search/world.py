@@ -24,6 +24,15 @@ TIMING_NOISE = 0.02
 WITHIN = 1.1
 
 
+class Incomplete(SystemExit):
+    """The recording lacks runs or timings that the replay needs."""
+
+    def __init__(self, folder: Path, drop: float, lacking: int) -> None:
+        cause = f"{folder} lacks at least {lacking} runs or timings for a max_map_drop of {drop}"
+        super().__init__(f"{cause}. Repeat `python -m benchmarks.search.record` with that --max-map-drop")
+        self.lacking = lacking
+
+
 @dataclass(frozen=True)
 class _Recorded(Space):
     """A search space that snaps each candidate to the nearest learning rate that was recorded."""
@@ -158,6 +167,4 @@ def _check(recording: Recording, plan: Plan) -> None:
 
 def _require(recording: Recording, plan: Plan, lacking: int) -> None:
     if lacking:
-        drop = plan.sweep.goal.max_map_drop
-        cause = f"{recording.folder} lacks at least {lacking} runs or timings for a max_map_drop of {drop}"
-        raise SystemExit(f"{cause}. Repeat `python -m benchmarks.search.record` with that --max-map-drop")
+        raise Incomplete(recording.folder, plan.sweep.goal.max_map_drop, lacking)

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
@@ -152,6 +153,18 @@ def test_a_recording_that_is_incomplete_or_outdated_is_not_replayed(folder):
         mock.patch.object(Task, "read", return_value=replace(task, points=(*task.points, outdated))),
         pytest.raises(SystemExit, match="no longer builds"),
     ):
+        World(folder)
+
+
+def test_the_recorder_reports_missing_runs_only_if_the_replay_needs_them(tmp_path):
+    folder = shutil.copytree(CURVES / "hit-uav", tmp_path / "copy")
+    (folder / "network.cfg").write_text(CFG.replace("subdivisions=4", "subdivisions=1"))  # The recorded schedule.
+    assert record.record(None, Recording(folder), deadline=0).startswith("The replay can run, though")
+    assert World(folder).best.settings.optimizer == "muon"
+    *rows, _ = (folder / "curves.jsonl").read_text().splitlines(keepends=True)
+    (folder / "curves.jsonl").write_text("".join(rows))
+    assert record.record(None, Recording(folder), deadline=0).startswith("At least 1 runs are missing")
+    with pytest.raises(SystemExit, match="lacks at least 1 runs"):
         World(folder)
 
 
