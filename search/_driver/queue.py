@@ -9,6 +9,7 @@ from search._core.trial import UNSETTLED, Role, Status, Trial
 from search._driver.steering import candidate_of
 from search._plan.plan import Plan
 from search._plan.proposals import proposals
+from search._plan.sure_gain import priced_sure_gain
 from search._plan.untrained import reason_to_train_nothing
 from search._policy.duration import CLOSING_S, Pace, is_rerun_cold
 from search._policy.ranking import stand_in_of
@@ -126,10 +127,9 @@ class TrialQueue:
             return
         if plan.has_stand_in and not stand_in_of(trials):  # Nothing can be judged without it.
             may_fit_otherwise = all(trial.status in ("profiled", "oom") for trial in trials)
-            if may_fit_otherwise and (sure := plan.sure_gain(trials)) and sure.layout.gpus <= self._capacity:
-                seconds = pace.trial_s(sure.layout, plan.schedule.images)
-                if self._fits(seconds, sure.layout.gpus * seconds):
-                    yield "search", sure
+            first = priced_sure_gain(plan, trials) if may_fit_otherwise else None
+            if first and first.fits and self._has_time(first.seconds) and first.candidate.layout.gpus <= self._capacity:
+                yield "search", first.candidate
             return
         trials = [trial for trial in trials if trial.origin != "add"]  # Those count against no limit of trials.
         roles = {trial.role for trial in trials if trial.status != "profiled" or not plan.trains_baseline}
@@ -253,8 +253,12 @@ class TrialQueue:
         return round(plan.schedule.images * settings.length_factor * plan.param_speed.slowdown(settings.params))
 
     def _fits(self, seconds: float, gpu_s: float) -> bool:
-        limit, left = self._plan.sweep.budget.time, self._plan.gpu_s_left(self._database.trials)
-        return (limit is None or self.elapsed_s + seconds + CLOSING_S <= limit) and (left is None or gpu_s <= left)
+        left = self._plan.gpu_s_left(self._database.trials)
+        return self._has_time(seconds) and (left is None or gpu_s <= left)
+
+    def _has_time(self, seconds: float) -> bool:
+        limit = self._plan.sweep.budget.time
+        return limit is None or self.elapsed_s + seconds + CLOSING_S <= limit
 
     def _trial(self, role: Role, candidate: Candidate) -> Trial:
         controls = [control for control, _ in self._plan.controls]

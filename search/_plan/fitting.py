@@ -7,6 +7,7 @@ from search._core.errors import SweepError
 from search._core.state import SweepState
 from search._plan.build import make_plan
 from search._plan.plan import Plan
+from search._plan.sure_gain import priced_sure_gain
 from search._policy.duration import CLOSING_S
 from trainers._api.messages import Layout
 
@@ -101,15 +102,15 @@ def _affords_only_a_stand_in(plan: Plan) -> bool:
         return False
     if left is None or not plan.trains_baseline or whole_trials_gpu_s(plan) <= left:
         return False
-    sure, profile = plan.sure_gain(()), plan.perf_model.measured.get(plan.baseline.layout)
+    sure, profile = priced_sure_gain(plan), plan.perf_model.measured.get(plan.baseline.layout)
     if not (sure and profile) or profile.busy_neighbour:  # That profile would be the baseline's only timing.
         return False
-    if sure.layout.micro_batch < plan.baseline.layout.micro_batch:  # Batch norm might then lower the reference.
-        return False
-    if (sure_gpu_s := _gpu_s(plan, sure.layout, 1)) >= _gpu_s(plan, plan.baseline.layout, 1):
+    if sure.candidate.layout.micro_batch < plan.baseline.layout.micro_batch:
+        return False  # Batch norm might lower the reference.
+    if sure.gpu_s >= _gpu_s(plan, plan.baseline.layout, 1):
         return False
     length = plan.space.lengths[-1] if plan.space.optimizers != ("recipe",) else 1
-    return sure_gpu_s + _RUNS_AFTER_STAND_IN * _gpu_s(plan, plan.shortlist()[0], length) <= left
+    return sure.gpu_s + _RUNS_AFTER_STAND_IN * _gpu_s(plan, plan.shortlist()[0], length) <= left
 
 
 def _usual_length(plan: Plan, spent_s: float) -> float:
@@ -120,11 +121,10 @@ def _usual_length(plan: Plan, spent_s: float) -> float:
     """
     limit, left = plan.sweep.budget.time, plan.gpu_s_left(())
     layout = next(iter(plan.shortlist()), plan.baseline.layout)
-    if sure := plan.sure_gain(()):  # It runs first, at the recipe's length.
-        sure_gpu_s = _gpu_s(plan, sure.layout, 1)
-        if left is not None and left >= sure_gpu_s:
-            left -= sure_gpu_s
-        spent_s += sure_gpu_s / sure.layout.gpus
+    if sure := priced_sure_gain(plan):  # It runs first, at the recipe's length.
+        if left is not None and sure.fits:
+            left -= sure.gpu_s
+        spent_s += sure.seconds
 
     def fits(length: float) -> bool:
         gpu_s = _RUNS_AT_USUAL_LENGTH * _gpu_s(plan, layout, length)

@@ -120,6 +120,7 @@ class Comparison:
             name, interval = name.removeprefix("log_"), difference and difference.interval()
             figures[name] = difference and convert(sign * difference.value)
             figures[f"{name}_interval"] = interval and sorted(convert(sign * end) for end in interval)
+        figures["least_gain"] = self._least_gain if self._must_gain else None
         figures |= {"likely": self.is_likely, "seeds_to_settle": self.seeds_to_settle}
         return figures | {"broken": [trial.id for trial in self.broken]}
 
@@ -134,9 +135,12 @@ class Comparison:
         return self.goal.optimize != "map" and self.fallback is not None
 
     @property
+    def _least_gain(self) -> float:
+        return max(LEAST_GAIN_OVER_PROFILE, self.gain_of_fallback) if self.reference.status == "profiled" else 1.0
+
+    @property
     def _least_log_gain(self) -> float:
-        is_profiled = self.reference.status == "profiled"
-        return math.log(max(LEAST_GAIN_OVER_PROFILE, self.gain_of_fallback)) if is_profiled else 0
+        return math.log(self._least_gain)
 
     @property
     def _lead(self) -> float:

@@ -13,6 +13,7 @@ from search._core.published import params_of
 from search._core.setting_names import changed_settings, param_value, setting_title, setting_value
 from search._core.trial import Trial
 from search._policy.time_left import planned_images
+from search._policy.verdict import LEAST_GAIN_OVER_PROFILE
 from search._report.headline import headline, reference_name, scorer_name
 from search._report.losers import rerun_failure
 from search._report.view import View
@@ -205,12 +206,15 @@ def _sureness(view: View, verdict: dict[str, Any]) -> str:
         if falls_short("metric_delta", -drop, score.sign):
             by = "than goal.target" if goal.limit else f"by more than the allowed {drop:.3g}"
             doubts.append(f"its {score.word} {says('is', 'may be')} {worse} {by}")
+        least = verdict.get("least_gain") or 1
         if is_rival and falls_short("gain", 1):
             doubts.append(f"it {says('saves', 'may save')} no {view.cost[1]}")
-        elif (stand_in := view.ranking.stand_in) and (
-            falls_short("gain", least := view.ranking.gain_of(stand_in)) or (verdict["gain"] or math.inf) <= least
-        ):
-            doubts.append(f"it {says('saves', 'may save')} no more {view.cost[1]} than {stand_in.id}")
+        elif least > 1 and (falls_short("gain", least) or (verdict["gain"] or math.inf) <= least):
+            if (stand_in := view.ranking.stand_in) and least > LEAST_GAIN_OVER_PROFILE:
+                doubts.append(f"it {says('saves', 'may save')} no more {view.cost[1]} than {stand_in.id}")
+            else:
+                needed = f"the {least:.2f}× that a baseline which was only profiled calls for"
+                doubts.append(f"its saving in {view.cost[1]} {says('is', 'may be')} below {needed}")
     if is_refuted and not doubts and view.ranking.is_late(view.trial(name)):
         doubts.append("it takes longer than goal.max_train_time")
     return f"{opening}: {', and '.join(doubts)}." if doubts else f"{opening}."

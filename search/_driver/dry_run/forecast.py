@@ -6,6 +6,7 @@ from typing import Any
 
 from search._driver.dry_run.evaluation_time import evaluation_s
 from search._plan.plan import Plan
+from search._plan.sure_gain import SureGain, priced_sure_gain
 from search._plan.untrained import reason_to_train_nothing
 from search._policy.duration import CLOSING_S, Agenda
 from search._policy.shortlist import predicted
@@ -31,7 +32,7 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
     search_s, reruns_s = agenda.search_s(pace, images), agenda.reruns_s(pace, images)
     gpu_s = agenda.search_s(pace, images, per_gpu=True) + agenda.reruns_s(pace, images, per_gpu=True)
     if first:
-        search_s, gpu_s = search_s + first[0], gpu_s + first[1]
+        search_s, gpu_s = search_s + first.seconds, gpu_s + first.gpu_s
     gpu_s += sum(each.gpus * each.wall_s for each in perf_model.every)
     price, training_s = plan.sweep.goal.price_per_gpu_hour, plan.training_s()
     time_s, limit = profiling_s + search_s + reruns_s + CLOSING_S, plan.sweep.budget.time
@@ -80,15 +81,13 @@ def _crowded_images(plan: Plan) -> int:
     return round(plan.schedule.images * fmean({usual, *(each for each in plan.space.lengths if each < usual)}))
 
 
-def _sure_gain_first(plan: Plan) -> tuple[float, float] | None:
-    """Returns the seconds and GPU-seconds of the sure gain, where it is the first trial and has the whole length."""
-    if plan.trains_baseline or plan.sweep.budget.is_thorough or not (sure := plan.sure_gain(())):
-        return None
-    seconds, left = plan.pace().trial_s(sure.layout, plan.schedule.images), plan.gpu_s_left(())
-    return (seconds, sure.layout.gpus * seconds) if left is None or sure.layout.gpus * seconds <= left else None
+def _sure_gain_first(plan: Plan) -> SureGain | None:
+    """Returns the sure gain, where it is the first trial and has the whole length."""
+    sure = None if plan.trains_baseline or plan.sweep.budget.is_thorough else priced_sure_gain(plan)
+    return sure if sure and sure.fits else None
 
 
-def _within_budget(plan: Plan, first: tuple[float, float] | None, *, is_futile: bool) -> tuple[Agenda, int]:
+def _within_budget(plan: Plan, first: SureGain | None, *, is_futile: bool) -> tuple[Agenda, int]:
     """Returns the expected trials for which `budget.trainings` has room after `first`, and their mean images."""
     agenda, left, pace, images = plan.agenda(), plan.gpu_s_left(()), plan.pace(), _usual_images(plan)
     if is_futile:
@@ -98,7 +97,7 @@ def _within_budget(plan: Plan, first: tuple[float, float] | None, *, is_futile: 
         agenda = replace(agenda, search_trials=min(agenda.search_trials, most))
     if left is None:
         return agenda, images
-    left -= first[1] if first else 0
+    left -= first.gpu_s if first else 0
     if agenda.total_s(pace, images, per_gpu=True) > left:
         images = _crowded_images(plan)
     smaller = [replace(agenda, finalists=1, search_trials=count) for count in range(agenda.search_trials, 0, -1)]

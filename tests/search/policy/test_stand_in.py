@@ -12,6 +12,7 @@ from search._driver.dry_run.forecast import forecast
 from search._plan.build import make_plan
 from search._plan.fitting import fitted
 from search._plan.metadata import describe_plan
+from search._plan.sure_gain import priced_sure_gain
 from search._policy.intervals import DifferenceFromOneRun
 from search._policy.perf_model import PerfModel
 from search._report.summary_text import explain
@@ -143,6 +144,33 @@ def test_nothing_wins_that_turned_out_slower_than_what_it_replaces(tmp_path, slo
 
     summary = swept(plan_for(tmp_path), speed, muon_ahead_by(0.03 if slow == "reruns" else -0.05), more=more)
     assert summary.ranking.best.id == winner
+
+
+def test_the_verdict_publishes_the_gain_that_the_stand_in_sets_and_the_report_names_it(tmp_path):
+    summary = swept(
+        plan_for(tmp_path), speed, muon_ahead_by(0.03), more=lambda t: {"images_per_s": 1900} if t.rerun_of else {}
+    )
+    result, page = report_of(tmp_path, summary)
+    assert result["verdict"]["gain"] < result["verdict"]["least_gain"] == pytest.approx(1 / 0.58, rel=0.01)
+    assert "may save no more time than t001" in page
+
+
+def test_against_a_target_the_report_names_a_gain_too_small_to_count(tmp_path):
+    plan = plan_for(tmp_path, "goal: {target: 0.7}\nsearch: {optimizer: recipe, length: {low: 1}}", "trials: 3")
+    barely = {"images_per_s": 1.02 * speed(plan.baseline.layout)}
+    result, page = report_of(
+        tmp_path, swept(plan, speed, muon_ahead_by(0), more=lambda t: barely if t.rerun_of else {})
+    )
+    assert 1 < result["verdict"]["gain"] < result["verdict"]["least_gain"] == 1.05
+    assert "its saving in time is below the 1.05×" in page
+
+
+@pytest.mark.parametrize(("trainings", "fits"), [(0.5, False), (1, True)])
+def test_the_sure_gain_runs_if_it_is_priced_to_fit(tmp_path, trainings, fits):
+    plan = plan_for(tmp_path, "goal: {target: 0.74}", f"trainings: {trainings}")
+    sure, first = priced_sure_gain(plan), swept(plan, speed, muon_ahead_by(0)).trials[1]
+    assert sure.gpu_s == pytest.approx(1.1 * 19200 * 64 / speed(sure.candidate.layout), rel=0.01)
+    assert sure.fits == (first.length_factor == 1) == fits
 
 
 def test_a_time_limit_that_the_baseline_breaks_does_not_excuse_a_finalist_from_beating_the_stand_in(tmp_path):
