@@ -67,6 +67,9 @@ class SweepDatabase:
             self.state = cast(SweepState, dict(self._decoded("facts")))
             trials = [Trial(**fields) for _, fields in self._decoded("trials")]
         except (sqlite3.DatabaseError, ValueError, TypeError) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                cause = "is locked by another process, such as a suspended sweep"
+                raise bad_input(path, None, cause, "Let that process go on or end it, and try again") from error
             remedy = "Restore it from a backup, or start again with --fresh"
             raise bad_input(path, None, f"cannot be read as a sweep's database: {error}", remedy) from error
         self._trials = {trial.id: trial for trial in sorted(trials, key=_number)}

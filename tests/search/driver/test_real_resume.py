@@ -2,9 +2,12 @@
 
 import json
 import signal
+import sqlite3
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
@@ -24,7 +27,11 @@ def story(tmp_path_factory):
     with started(yolosweep("run", "sweep.yaml", "--out", first), work) as command:
         wait_for(lambda: checkpointed(first, "t001") > 2000, 600)
         with started(yolosweep("status", first, "--json"), work) as status:
-            command.process.send_signal(signal.SIGSTOP)
+            # A driver that was stopped in the middle of a write would lock the readers out.
+            with closing(sqlite3.connect(first / "sweep.db", 60)) as database:
+                database.execute("BEGIN IMMEDIATE")
+                command.process.send_signal(signal.SIGSTOP)
+                wait_for(lambda: psutil.Process(command.process.pid).status() == psutil.STATUS_STOPPED, 30)
             running = json.loads(status.finish())
         command.process.kill()
         # Ray's agent holds nothing, and takes a minute to give up on the rest.
