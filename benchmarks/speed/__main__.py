@@ -40,12 +40,13 @@ def adapted(stock: Path, classes: int, folder: Path) -> Path:
 
 def jobs_of(network: str, cfg: Path, data: Path) -> Iterator[Job]:
     case = Case(cfg, data, subdivisions=8 if network == "yolov4" else 1)
-    cases = {network: case, f"{network}, graphed": replace(case, execution="graphed")}
+    compiled, others = {network: case}, {f"{network}, graphed": replace(case, execution="graphed")}
     if network == "yolov4-tiny":
-        cases[f"{network}, micro-batch 16"] = replace(case, subdivisions=4)
-        cases[f"{network}, eager"] = replace(case, execution="eager")
-        cases[f"{network}, eager, fp32"] = replace(case, execution="eager", precision="fp32")
-    yield partial(series, cases)
+        compiled[f"{network}, micro-batch 16"] = replace(case, subdivisions=4)
+        others[f"{network}, eager"] = replace(case, execution="eager")
+        others[f"{network}, eager, fp32"] = replace(case, execution="eager", precision="fp32")
+    # In one process, the others would inherit the cuDNN kernels that the compiled cases have benchmarked.
+    yield from (partial(series, cases) for cases in (compiled, others))
     yield partial(ceiling, f"{network}, plain compiled network", case)
 
 
