@@ -11,7 +11,7 @@ With `--prepare`, it only generates the JPEGs and fills the cache, which needs n
 
 import argparse
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ _FEW_IMAGES = 2000
 _ON_GPU, _IN_FILE, _BEYOND = "cached on the GPU", "cached in the file", "beyond the cache"
 
 
-def options_of(arguments: Sequence[str] | None = None) -> argparse.Namespace:
+def options_of() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", type=Path, nargs="+", help="Darknet cfgs, and names of Ultralytics models")
@@ -42,7 +42,7 @@ def options_of(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=64, help="for Ultralytics models. A cfg's is 64")
     parser.add_argument("--imgsz", type=int, default=640, help="for Ultralytics models")
     parser.add_argument("--execution", choices=("eager", "graphed", "compiled"), default="compiled")
-    given = parser.parse_args(arguments)
+    given = parser.parse_args()
     if max(given.cores) > (available := len(os.sched_getaffinity(0))):
         parser.error(f"--cores: this process may use only {available}")
     return given
@@ -75,13 +75,12 @@ def print_shares(given: argparse.Namespace, results: Mapping[str, Figures]) -> b
     valid = True
     for model in given.models:
         plan = list(_plan(given, model))
-        speeds = {name: median(results[name]["images_per_s"]) for name, *_ in plan if name in results}
-        if (reference := plan[1][0]) in results:
-            print(f"\nAs a share of {reference}, on {results[reference]['device_name']}:")
-            for name in (name for name in speeds if name != reference):
-                print(f"  {name}: {speeds[name] / speeds[reference]:.1%}, decoded by {results[name]['decoding']}")
+        speeds, reference = {name: median(results[name]["images_per_s"]) for name, *_ in plan}, plan[1][0]
+        print(f"\nAs a share of {reference}, on {results[reference]['device_name']}:")
+        for name in (name for name in speeds if name != reference):
+            print(f"  {name}: {speeds[name] / speeds[reference]:.1%}, decoded by {results[name]['decoding']}")
         for name, kind, _ in plan:
-            if (found := where(results[name]) if name in results else "not timed") != kind:
+            if (found := where(results[name])) != kind:
                 print(f"NOT VALID: in '{name}', the images were {found}")
                 valid = False
     return valid

@@ -15,8 +15,8 @@ from trainers._monitor.nvml import GpuMonitor
 from trainers._monitor.speed import SpeedMeter
 from trainers._monitor.totals import Totals
 
-# A sweep does not resume under another revision. So a faster way to train goes into `Started` instead, and into
-# `TrialSpec`, through which later trials follow the first.
+# Change this whenever the trainer's updates change: a sweep does not resume under another revision. A mere gain in
+# speed goes into `Started` instead, and into `TrialSpec`, through which later trials follow the first.
 _REVISION = "native 3"
 
 

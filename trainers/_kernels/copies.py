@@ -7,17 +7,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from trainers._kernels.maps import (
-    VECTORS_PER_PROGRAM,
-    empty_map,
-    in_rows,
-    kernel,
-    offset,
-    places,
-    programs_for,
-    step_of,
-    vector_of,
-)
+from trainers._kernels.maps import empty_map, in_rows, kernel, offset, places, programs_for, step_of, vector_of
+
+_BLOCK = 512
 
 
 class Concatenate(torch.autograd.Function):
@@ -79,8 +71,8 @@ def _write_sum(target: Tensor, *terms: Tensor) -> Tensor:
     maps = [target, *map(in_rows, terms), target, target][:3]
     vector, (images, channels, height, width) = vector_of(*maps), target.shape
     steps = (step_of(x) // vector for x in maps)
-    _sum[programs_for(target, vector)](
-        *maps, *steps, len(terms), images * height * width, channels // vector, vector, VECTORS_PER_PROGRAM
+    _sum[programs_for(target, vector, _BLOCK)](
+        *maps, *steps, len(terms), images * height * width, channels // vector, vector, _BLOCK
     )
     return target
 

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 _VECTOR = 8
-VECTORS_PER_PROGRAM = 512
 MOST_ELEMENTS = 2**31 - 2**20
 """The kernels count in 32 bits, and their last programs count somewhat past the end."""
 
@@ -51,8 +50,9 @@ def vector_of(*maps: Tensor) -> int:
     return 1 if any(x.shape[1] % _VECTOR or step_of(x) % _VECTOR for x in maps) else _VECTOR
 
 
-def programs_for(x: Tensor, vector: int) -> tuple[int]:
-    return (triton.cdiv(x.numel() // vector, VECTORS_PER_PROGRAM),)
+def programs_for(x: Tensor, vector: int, block: int) -> tuple[int]:
+    """Returns the grid of a kernel that takes its `places` in `x`."""
+    return (triton.cdiv(x.numel() // vector, block),)
 
 
 def processors_of(x: Tensor) -> int:

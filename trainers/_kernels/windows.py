@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from trainers._kernels.maps import empty_map, in_rows, kernel, offset, places, step_of, vector_of
+from trainers._kernels.maps import empty_map, in_rows, kernel, offset, places, programs_for, step_of, vector_of
 
 LARGEST_WINDOW = 16
 _BLOCK = 256
@@ -52,8 +52,7 @@ def _launch(work: Any, target: Tensor, source: Tensor, winners: Tensor | None, w
     source = in_rows(source)
     vector, (images, channels, height, width) = vector_of(source), target.shape
     sizes = images * height * width, channels // vector, height, width, *source.shape[2:], step_of(source) // vector
-    programs = -(-target.numel() // (vector * _BLOCK))
-    work[(programs,)](target, source, winners, *sizes, *window, vector, _BLOCK)
+    work[programs_for(target, vector, _BLOCK)](target, source, winners, *sizes, *window, vector, _BLOCK)
     return target
 
 
