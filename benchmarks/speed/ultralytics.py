@@ -40,14 +40,19 @@ def speed(name: str, data: Path, options: Mapping[str, Any], wait_for_turn: Call
     yield name, figures
 
 
-def _in_child(folder: Path, options: Mapping[str, Any], wait_for_turn: Callable[[], None]) -> Figures:
+def offline_environment(folder: Path) -> dict[str, str]:
+    """Returns the variables under which Ultralytics downloads nothing, and keeps its settings in `folder`."""
     (folder / "Ultralytics").mkdir()
     for font in ("Arial.ttf", "Arial.Unicode.ttf"):  # Ultralytics would download them, though nothing is drawn.
         (folder / "Ultralytics" / font).touch()
+    return {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(folder), "MPLCONFIGDIR": str(folder)}
+
+
+def _in_child(folder: Path, options: Mapping[str, Any], wait_for_turn: Callable[[], None]) -> Figures:
     search_path = [Path(__file__).parents[2], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     environment = {
         **os.environ,
-        **{"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(folder), "MPLCONFIGDIR": str(folder)},
+        **offline_environment(folder),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in search_path),
         "OMP_NUM_THREADS": "1",  # Ultralytics' default, which it would set too late, after NumPy has loaded.
     }

@@ -1,0 +1,72 @@
+"""Times a plain `YOLO(model).train(...)`, and tells when it first reached its final mAP.
+
+    python -m benchmarks.plain_ultralytics yolo26n.yaml data.yaml imgsz=320 epochs=30 batch=32 cache=ram
+
+Nothing of ours takes part. Ultralytics validates after each epoch, as it does by default, but draws no plots.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from benchmarks.speed.ultralytics import INTEGRATIONS, offline_environment
+
+
+class Epoch(NamedTuple):
+    number: int
+    training_s: float
+    """The time so far, without start-up, validations and saving."""
+    wall_s: float
+    map50: float
+    map50_95: float
+
+
+def epochs_of(model: str, arguments: dict[str, Any], began: float) -> list[Epoch]:
+    import torch
+    from ultralytics import YOLO, settings
+    from ultralytics.engine import trainer as engine
+
+    settings.update(dict.fromkeys(INTEGRATIONS, False))
+    engine.check_amp = lambda model: torch.cuda.is_available()  # The real check downloads a model.
+    starts: list[float] = []
+    seconds: list[float] = []
+    epochs: list[Epoch] = []
+
+    def after_validation(trainer: Any) -> None:
+        if len(epochs) < len(seconds):  # The last call is for another validation, of the best weights.
+            scores = (trainer.metrics[f"metrics/{name}(B)"] for name in ("mAP50", "mAP50-95"))
+            epochs.append(Epoch(len(seconds), sum(seconds), time.perf_counter() - began, *scores))
+
+    yolo = YOLO(model)
+    yolo.add_callback("on_train_epoch_start", lambda _: starts.append(time.perf_counter()))
+    yolo.add_callback("on_train_epoch_end", lambda _: seconds.append(time.perf_counter() - starts[-1]))
+    yolo.add_callback("on_fit_epoch_end", after_validation)
+    yolo.train(**arguments, plots=False)
+    return epochs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("recipe", nargs="*", metavar="KEY=VALUE")
+    given, began = parser.parse_args(), time.perf_counter()
+    recipe = {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in given.recipe)}
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ |= offline_environment(Path(scratch))
+        epochs = epochs_of(given.model, recipe | {"data": str(given.data.absolute()), "project": scratch}, began)
+    print(*Epoch._fields, sep="\t")
+    for epoch in epochs:
+        print(*(f"{value:.4g}" for value in epoch), sep="\t")
+    first = next(epoch for epoch in epochs if epoch.map50 >= epochs[-1].map50)
+    print(f"It first reached its final mAP@0.5 in epoch {first.number}, after {first.training_s:.1f} s of training.")
+    print(f"All of it took {time.perf_counter() - began:.1f} s.")
+
+
+if __name__ == "__main__":
+    main()
