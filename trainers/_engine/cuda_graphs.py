@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cache
 
 import torch
 from torch import Tensor
+
+from trainers._monitor.streams import stream_for
 
 
 class Graphs:
@@ -27,7 +28,7 @@ class Graphs:
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         graph, fixed = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
-        with torch.cuda.stream(_capturing_stream(self._device)):
+        with torch.cuda.stream(stream_for("capturing", self._device)):
             try:
                 self._record(graph, lambda: work(*fixed))
             except BaseException:
@@ -66,8 +67,3 @@ class Graphs:
 
 def _key(name: Hashable, inputs: Sequence[Tensor]) -> Hashable:
     return name, inputs[0].shape if inputs else None
-
-
-@cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

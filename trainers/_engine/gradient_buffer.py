@@ -7,7 +7,7 @@ graph serves every pass, and gloo and NCCL need no code of their own.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from trainers._api.buckets import buckets_of
 from trainers._api.distributed import Group
 from trainers._engine.optim.base import one_buffer
 from trainers._monitor.stopwatch import Stopwatch
+from trainers._monitor.streams import stream_for
 
 
 class GradientBuffer:
@@ -36,7 +37,7 @@ class GradientBuffer:
         on_gpu = self._overlaps and group.device.type == "cuda"
         # Each launch of a graph records its external events anew, so a wait after the launch is a wait for that pass.
         self._events = [torch.cuda.Event(external=True) for _ in self._buckets if on_gpu]
-        self._stream = _waiting_stream(group.device) if on_gpu else None
+        self._stream = stream_for("all-reduce", group.device, urgent=True) if on_gpu else None
         self._started: list[Work] | None = None
         """The all-reduces that have begun. None outside `reducing`."""
 
@@ -115,9 +116,3 @@ class GradientBuffer:
         """Adds gradients by their index in one kernel, where `Tensor.backward` would launch one for each parameter."""
         if found := {index: gradient for index, gradient in gradients.items() if gradient is not None}:
             torch._foreach_add_([self.views[index] for index in found], list(found.values()))
-
-
-@cache
-def _waiting_stream(device: torch.device) -> torch.cuda.Stream:
-    """It is made once, because PyTorch hands out 32 streams in turn, and NCCL and the loader have some of them."""
-    return torch.cuda.Stream(device, priority=-1)

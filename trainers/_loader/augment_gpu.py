@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from trainers._loader.image_cache import ImageCache
 from trainers._loader.jpeg_decoder import JpegDecoder
 from trainers._loader.uploader import STEP_BYTES, Uploader
 from trainers._monitor.cuda import free_bytes
+from trainers._monitor.streams import stream_for
 
 Kernel = Callable[[Tensor, Integers, Any, Shape], Tensor]
 """Returns examples, given the pixels of images, each tile's `index_row` in those, and the result of `Compose`."""
@@ -42,7 +43,8 @@ def release_gpu_cache() -> None:
 class GpuAugmenter:
     def __init__(self, cache: ImageCache, augment: Kernel, device: torch.device, pool: Executor) -> None:
         self._cache, self._augment, self._device = cache, augment, device
-        self._feeders = ThreadPoolExecutor(_FEEDERS, "feeder", _use_own_stream, (device, [*_streams(device)]))
+        streams = [stream_for(f"feeder {number}", device, urgent=True) for number in range(_FEEDERS)]
+        self._feeders = ThreadPoolExecutor(_FEEDERS, "feeder", _use_own_stream, (device, streams))
         self._launching = threading.Lock()
         self.uploader = Uploader(cache, device, pool)
 
@@ -69,7 +71,7 @@ class GpuAugmenter:
         A batch in nvJPEG waits for the work that is queued there, so decoding and training would take turns.
         """
         if decoder or self.uploader.decoder:
-            stream = _training_stream(self._device) if decoder else torch.cuda.default_stream(self._device)
+            stream = stream_for("training", self._device) if decoder else torch.cuda.default_stream(self._device)
             stream.wait_stream(torch.cuda.current_stream(self._device))
             torch.cuda.set_stream(stream)
         self.uploader.decoder = decoder
@@ -105,21 +107,6 @@ class GpuAugmenter:
     def close(self) -> None:
         self._feeders.shutdown(cancel_futures=True)
         self.decode_with(None)
-
-
-@cache
-def _training_stream(device: torch.device) -> torch.cuda.Stream:
-    """It is made once, just after torchvision's, so that the two are not the same one of PyTorch's 32."""
-    return torch.cuda.Stream(device)
-
-
-@cache
-def _streams(device: torch.device) -> list[torch.cuda.Stream]:
-    """Returns the feeders' streams, whose short kernels overtake the queued training work.
-
-    They are made once, because PyTorch hands out 32 streams in turn, and one of those is NCCL's.
-    """
-    return [torch.cuda.Stream(device, priority=-1) for _ in range(_FEEDERS)]
 
 
 def _use_own_stream(device: torch.device, unused: list[torch.cuda.Stream]) -> None:

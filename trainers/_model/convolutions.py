@@ -6,11 +6,12 @@ the kernels that only move memory. Weights are cast in groups, which takes one k
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from trainers._monitor.streams import stream_for
 
 # A group's gradients appear together. Smaller groups wait more often, and larger ones delay the all-reduce.
 _GROUP = 8
@@ -112,6 +113,5 @@ def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return results
 
 
-@cache
 def _second_stream(device: torch.device) -> torch.cuda.Stream | None:
-    return torch.cuda.Stream(device) if device.type == "cuda" else None
+    return stream_for("weight gradients", device) if device.type == "cuda" else None
