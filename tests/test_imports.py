@@ -35,7 +35,6 @@ HOMES = {
     "torch": ("trainers.", "search._ray.worker"),
     "ultralytics": ("trainers._backends.ultralytics.inside.", "trainers._model.ultralytics_network"),
     "tensorflow": ("trainers._export.tensorflow_",),
-    "torchvision": ("trainers._loader.jpeg_decoder",),
     "pynvml": ("trainers._monitor.",),
 }
 MODULES = {

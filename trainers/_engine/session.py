@@ -64,8 +64,7 @@ class TrainSession:
         self.loader = self._stack.enter_context(closing(loader))
         self._fallbacks += filter(None, group.all_gather(loader.cache.problem))
         uses_kernels = self._on_gpu and spec.execution != "eager"
-        if decodes := uses_kernels and spec.gpu_decoding and any(group.all_gather(loader.could_decode_on_gpu())):
-            _freeze_gc(with_compiler=True)  # torchvision imports the compiler.
+        decodes = uses_kernels and spec.gpu_decoding and any(group.all_gather(loader.could_decode_on_gpu()))
         self.updater = Updater(project, spec, group)
         triton_works = uses_kernels and self._choose_augmenter()
         if decodes and loader.augments_on_gpu:
@@ -123,7 +122,7 @@ class TrainSession:
     def _choose_decoder(self) -> None:
         """Switches to decoding JPEGs on the GPU, unless a test image fails on any rank."""
         if problem := self._attempt(self.loader.decode_on_gpu):
-            self._fallbacks.append(f"decoding JPEGs on the GPU, which needs the extra nvjpeg, failed ({problem})")
+            self._fallbacks.append(f"decoding JPEGs on the GPU failed ({problem})")
             self.loader.decode_on_cpu()
 
     def _choose_execution(self, shapes: Sequence[Shape], *, fused: bool) -> Generator[Heartbeat, None, Execution]:

@@ -62,12 +62,6 @@ def augment(canvas: Image, tiles: Sequence[DecodedImage | None], transforms: Tra
             _augment_tile(canvas, image, transforms, example, tile)
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copies an array to the device, without waiting for the device."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
 def distort_colour(image: Image, hue: float, saturation: float, exposure: float) -> Image:
     """Distorts an image in HSV. `hue` is a shift as a fraction of a turn, and the other two are factors."""
     if (hue, saturation, exposure) == (0, 1, 1):

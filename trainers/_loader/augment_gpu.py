@@ -13,11 +13,12 @@ from torch import Tensor
 from trainers._darknet.architecture import Shape
 from trainers._loader.augment import Draws, Integers
 from trainers._loader.augment_cpu import Compose, Pending
+from trainers._loader.buffers import STEP_BYTES
 from trainers._loader.image_cache import ImageCache
 from trainers._loader.jpeg_decoder import JpegDecoder
-from trainers._loader.uploader import STEP_BYTES, Uploader
+from trainers._loader.uploader import Uploader
 from trainers._monitor.cuda import free_bytes
-from trainers._monitor.streams import stream_for
+from trainers._monitor.streams import sleep_until_done, stream_for
 
 Kernel = Callable[[Tensor, Integers, Any, Shape], Tensor]
 """Returns examples, given the pixels of images, each tile's `index_row` in those, and the result of `Compose`."""
@@ -90,9 +91,8 @@ class GpuAugmenter:
             return partial(augment, pixels, self._cache.index[sources])
 
         def prepare() -> tuple[Tensor, Sequence[np.ndarray]]:
-            examples, done = augment(*self.uploader.upload(sources)), torch.cuda.Event(blocking=True)
-            done.record()
-            done.synchronize()
+            examples = augment(*self.uploader.upload(sources))
+            sleep_until_done(self._device)
             return examples
 
         prepared = self._feeders.submit(prepare)

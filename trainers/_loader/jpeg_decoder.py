@@ -1,17 +1,20 @@
-"""Decodes batches of JPEGs with the GPU's hardware decoder, through torchvision and nvJPEG."""
+"""Decodes batches of JPEGs with the GPU's hardware decoder, and leaves the files that it refuses to the CPU."""
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trainers._darknet.architecture import Shape
-from trainers._io.errors import is_out_of_memory
+from trainers._loader import nvjpeg
 from trainers._loader.augment import Integers
+from trainers._loader.buffers import pixel_buffer
 from trainers._loader.image_cache import ImageCache
 from trainers._loader.jpeg_header import Header, read_header
 from trainers._loader.read_files import read_files
@@ -21,11 +24,12 @@ _SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 _PIXELS_PER_CALL = 96 * 10**6
 _MOST_FILE_BYTES = 2**24
 _MOST_MEAN_ERROR = 4
+_ALIGNMENT = 512
 
 
 class Jpeg(NamedTuple):
     number: int
-    raw: Tensor
+    raw: NDArray[np.uint8]
     header: Header
 
 
@@ -50,12 +54,9 @@ class JpegDecoder:
 
     def __init__(self, cache: ImageCache, device: torch.device) -> None:
         """Raises an error unless a test image is decoded correctly."""
-        from torchvision.io import ImageReadMode, decode_jpeg  # It is optional, and slow to import.
-
         from trainers._loader.jpeg_kernel import store  # Triton is not installed everywhere.
 
-        self._cache, self._device, self._decode_jpeg, self._store = cache, device, decode_jpeg, store
-        self._mode = ImageReadMode.RGB if cache.channels == 3 else ImageReadMode.GRAY
+        self._cache, self._device, self._store = cache, device, store
         self.candidates = candidates_of(cache)
         self._paths = [os.fsencode(path) for path in cache.paths]
         read_files([], [], np.empty(0, np.uint8))  # This compiles it, or fails at start-up.
@@ -65,12 +66,13 @@ class JpegDecoder:
         """Reads the files of some `candidates`. One that is unreadable, or is not for the GPU, gives None."""
         sizes = self._cache.file_bytes[numbers].tolist()
         # Pinned memory is pooled, so it costs no page faults.
-        buffer = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-        view, start, listed = buffer.numpy().data, 0, numbers.tolist()
-        found = read_files([self._paths[number] for number in listed], sizes, buffer.numpy())
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=self._device.type == "cuda").numpy()
+        start, listed = 0, numbers.tolist()
+        found = read_files([self._paths[number] for number in listed], sizes, buffer)
         jpegs: list[Jpeg | None] = []
-        for number, size, raw, whole in zip(listed, sizes, buffer.split_with_sizes(sizes), found, strict=True):
-            header, start = read_header(view[start : start + size]) if whole else None, start + size
+        for number, size, whole in zip(listed, sizes, found, strict=True):
+            raw, start = buffer[start : start + size], start + size
+            header = read_header(raw.data) if whole else None
             jpegs.append(Jpeg(number, raw, header) if header and _pixels_of(header) <= _PIXELS_PER_CALL else None)
         return jpegs
 
@@ -79,14 +81,8 @@ class JpegDecoder:
         return np.concatenate([self._decode_batch(pixels, places[batch], jpegs[batch]) for batch in _batches(jpegs)])
 
     def _decode_batch(self, pixels: Tensor, places: Integers, jpegs: Sequence[Jpeg]) -> Integers:
-        try:
-            planes = self._decode([jpeg.raw for jpeg in jpegs])
-        except RuntimeError as error:
-            if is_out_of_memory(error, on_gpu=True):
-                raise
-        else:
-            headers = np.array([field for jpeg in jpegs for field in jpeg.header]).reshape(len(jpegs), -1)
-            return self._store(pixels, places, planes, headers)
+        with suppress(nvjpeg.NvjpegError):
+            return self._decode(pixels, places, jpegs)
         # One damaged file fails the whole call. Only that file may go to the CPU, or its neighbours would change.
         if len(jpegs) > 1:
             halves = slice(len(jpegs) // 2), slice(len(jpegs) // 2, None)
@@ -96,20 +92,24 @@ class JpegDecoder:
         pixels[start : start + width * height * self._cache.channels].copy_(torch.from_numpy(image.pixels.ravel()))
         return np.array([image.mean])
 
-    def _decode(self, raws: list[Tensor]) -> list[Tensor]:
-        # The results take memory that this stream has freed, and nvJPEG writes there without waiting for the stream.
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
-        return [each.contiguous() for each in self._decode_jpeg(raws, self._mode, self._device)]
+    def _decode(self, pixels: Tensor, places: Integers, jpegs: Sequence[Jpeg]) -> Integers:
+        channels, headers = self._cache.channels, np.array([jpeg.header for jpeg in jpegs])
+        widths, heights, _, across, down = headers.T
+        areas, stored_widths = widths * heights, np.maximum(abs(across), abs(down))  # One of the two steps is a row.
+        sizes = -(-areas * channels // _ALIGNMENT) * _ALIGNMENT
+        starts, planes = np.cumsum(sizes) - sizes, pixel_buffer(int(sizes.sum()), self._device)
+        stored = np.column_stack([starts, stored_widths, areas // stored_widths])
+        nvjpeg.decode([jpeg.raw for jpeg in jpegs], planes, stored, channels)
+        return self._store(pixels, places, planes.data_ptr() + starts, headers, channels)
 
     def _check(self) -> None:
         shape = Shape(self._cache.channels, 64, 64)
         y, x = np.mgrid[: shape.height, : shape.width]
         ramps = np.dstack([60 + 2 * x, 40 + 2 * y, 220 - x - y])[..., : shape.channels].astype(np.uint8)
-        planes = self._decode([torch.from_numpy(cv2.imencode(".jpg", ramps[..., ::-1].copy())[1].ravel())])
+        raw = np.frombuffer(cv2.imencode(".jpg", ramps[..., ::-1].copy())[1].tobytes(), np.uint8)
         pixels = torch.empty(ramps.size, dtype=torch.uint8, device=self._device)
         header = Header(shape.width, shape.height, 0, 1, shape.width)
-        self._store(pixels, np.array([[0, shape.width, shape.height]]), planes, np.array([header]))
+        self._decode(pixels, np.array([[0, shape.width, shape.height]]), [Jpeg(0, raw, header)])
         if (error := np.abs(pixels.cpu().numpy() - ramps.ravel().astype(int)).mean()) > _MOST_MEAN_ERROR:
             raise RuntimeError(f"a test image came out wrong, by {error:.0f} levels on average")
 

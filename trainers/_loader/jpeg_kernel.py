@@ -7,25 +7,27 @@ import triton.language as tl
 from torch import Tensor
 
 from trainers._loader.augment import Integers
-from trainers._loader.augment_cpu import to_device
+from trainers._loader.buffers import to_device
 from trainers._loader.colour_kernel import level
+from trainers._monitor.streams import sleep_until_done
 
 _BLOCK = 1024
 _COLUMNS = tl.constexpr(9)
 
 
-def store(pixels: Tensor, places: Integers, planes: list[Tensor], headers: Integers) -> Integers:
+def store(pixels: Tensor, places: Integers, addresses: Integers, headers: Integers, channels: int) -> Integers:
     """Writes images into `pixels` as the image cache holds them, waits for that, and returns their mean colours.
 
-    `places` has each image's offset, width and height there. `planes` has its channels × height × width as decoded,
-    and `headers` its `Header`.
+    `places` has each image's offset, width and height there. `addresses` has where it lies as decoded, as channels ×
+    height × width, and `headers` its `Header`.
     """
-    table = np.column_stack([places, headers, [each.data_ptr() for each in planes]])
+    table = np.column_stack([places, headers, addresses])
     areas = places[:, 1] * places[:, 2]
-    sums = torch.zeros((len(planes), 3), dtype=torch.int64, device=pixels.device)
-    _store[(len(planes), triton.cdiv(int(areas.max()), _BLOCK))](
-        pixels, sums, to_device(table, pixels.device), channels=planes[0].shape[0], block=_BLOCK
+    sums = torch.zeros((len(places), 3), dtype=torch.int64, device=pixels.device)
+    _store[(len(places), triton.cdiv(int(areas.max()), _BLOCK))](
+        pixels, sums, to_device(table, pixels.device), channels=channels, block=_BLOCK
     )
+    sleep_until_done(pixels.device)
     return np.rint(sums.cpu().numpy() / areas[:, None]).astype(np.int64)
 
 

@@ -18,8 +18,9 @@ from torch import Tensor
 from trainers._api.messages import Layout
 from trainers._darknet.architecture import Shape
 from trainers._loader.augment import Draws
-from trainers._loader.augment_cpu import Augment, Compose, CpuAugmenter, Pending, to_device
+from trainers._loader.augment_cpu import Augment, Compose, CpuAugmenter, Pending
 from trainers._loader.augment_gpu import GpuAugmenter, Kernel, gpu_cache_bytes
+from trainers._loader.buffers import to_device
 from trainers._loader.image_cache import ImageCache
 from trainers._loader.jpeg_decoder import JpegDecoder, candidates_of, has_hardware_decoder
 

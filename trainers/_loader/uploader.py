@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from trainers._loader.augment import Integers
+from trainers._loader.buffers import pixel_buffer
 from trainers._loader.image_cache import ImageCache, index_row
 from trainers._loader.jpeg_decoder import JpegDecoder
 
 _IMAGES_PER_PART, _FILES_PER_PART = 8, 64
-# Uploads use multiples of this size, so that buffers are reused. Arbitrary sizes would fragment the GPU's memory.
-STEP_BYTES = 2**25
 
 
 class Uploader:
@@ -45,7 +44,7 @@ class Uploader:
         sizes = index[order, 1] * index[order, 2] * cache.channels
         index[order, 0] = np.cumsum(sizes) - sizes
 
-        pixels = torch.empty(-(-int(sizes.sum()) // STEP_BYTES) * STEP_BYTES, dtype=torch.uint8, device=self._device)
+        pixels = pixel_buffer(int(sizes.sum()), self._device)
         for future, rows in packing.items():
             packed, start = future.result()[0], int(index[rows[0], 0])
             pixels[start : start + len(packed)].copy_(packed, non_blocking=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainers._darknet.architecture import Shape
 from trainers._loader.augment import Integers
-from trainers._loader.augment_cpu import to_device
+from trainers._loader.buffers import to_device
 from trainers._loader.colour_kernel import level, to_hsv, to_rgb
 from trainers._loader.warp import GREY, LAYERS, TILES, Warps
 

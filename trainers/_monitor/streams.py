@@ -1,4 +1,4 @@
-"""Gives each kind of work its own CUDA stream."""
+"""Gives each kind of work its own CUDA stream, and waits for one."""
 
 from functools import cache
 
@@ -12,3 +12,11 @@ def stream_for(purpose: str, device: torch.device, *, urgent: bool = False) -> t
     PyTorch hands out 32 streams in turn. New ones for each trial would soon be those of NCCL, or of another purpose.
     """
     return torch.cuda.Stream(device, priority=-1 if urgent else 0)
+
+
+def sleep_until_done(device: torch.device) -> None:
+    """Waits for the work that is queued on the current stream. `Stream.synchronize` would keep a core busy."""
+    if device.type == "cuda":
+        done = torch.cuda.Event(blocking=True)
+        done.record(torch.cuda.current_stream(device))
+        done.synchronize()

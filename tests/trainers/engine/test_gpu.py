@@ -198,11 +198,11 @@ def test_jpegs_beyond_the_cache_are_decoded_on_the_gpu_or_the_trial_says_why_not
         return report.execution, report.augmentation, report.decoding, report.fallbacks
 
     assert started(0) == ("graphed", "cuda", "cuda", ())
-    monkeypatch.setitem(sys.modules, "torchvision.io", None)
+    monkeypatch.setattr("trainers._loader.nvjpeg._OUTPUT_FORMATS", {3: 99})
     assert started(None) == ("graphed", "cuda", "cpu", ())
     *path, [fallback] = started(0)
     assert path == ["graphed", "cuda", "cpu"]
-    assert fallback.startswith("decoding JPEGs on the GPU, which needs the extra nvjpeg, failed (ModuleNotFoundError")
+    assert fallback.startswith("decoding JPEGs on the GPU failed (NvjpegError: nvjpegDecodeBatched")
 
 
 def test_images_that_are_uploaded_give_the_same_examples_as_those_cached_on_the_gpu():

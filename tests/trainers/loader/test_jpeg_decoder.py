@@ -1,6 +1,7 @@
-"""Decoding on the GPU against OpenCV. On the CPU, torchvision's own decoder and Triton's interpreter stand in."""
+"""Decoding on the GPU against OpenCV. On the CPU, OpenCV and Triton's interpreter stand in for it."""
 
 import io
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.support import DEVICES, demo_project
 from trainers._darknet.architecture import Shape
 from trainers._datasets.dataset import Split
 from trainers._io.errors import InputError
-from trainers._loader import jpeg_decoder
+from trainers._loader import jpeg_decoder, nvjpeg
 from trainers._loader.darknet_loader import DarknetLoader
 from trainers._loader.image_cache import ImageCache
 from trainers._loader.jpeg_decoder import JpegDecoder
@@ -24,10 +25,9 @@ from trainers._loader.loader import Request
 from trainers._loader.uploader import Uploader
 
 pytest.importorskip("triton")
-torchvision_io = pytest.importorskip("torchvision.io")
 DEVICE = DEVICES[-1]
 ON_GPU = DEVICE.type == "cuda"
-pytestmark = [pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning"), *[pytest.mark.gpu] * ON_GPU]
+pytestmark = [pytest.mark.gpu] * ON_GPU
 # The stand-in decodes exactly as OpenCV does, so there only resizing rounds differently.
 MOST_MEAN_ERROR, MOST_ERROR = (2, 12) if ON_GPU else (0.3, 1)
 SHAPE = Shape(3, 24, 24)
@@ -73,16 +73,24 @@ def assert_like_opencv(cache, sources):
         assert mean == tuple(round(value) for value in cv2.mean(pixels)[:3]), source
 
 
-@pytest.fixture
+def decode_on_cpu(files, target, places, channels):
+    mode = (cv2.IMREAD_COLOR_RGB if channels == 3 else cv2.IMREAD_GRAYSCALE) | cv2.IMREAD_IGNORE_ORIENTATION
+    for file, (start, width, height) in zip(files, places.tolist(), strict=True):
+        planes = torch.from_numpy(np.atleast_3d(cv2.imdecode(file, mode))).permute(2, 0, 1)
+        assert planes.shape == (channels, height, width)
+        target[start : start + planes.numel()] = planes.flatten()
+
+
+@pytest.fixture(autouse=True)
 def calls(monkeypatch):
-    """The files of each call to torchvision, after that for the test image."""
-    seen, decode = [], torchvision_io.decode_jpeg
+    """The files of each call to nvJPEG, after that for the test image."""
+    seen, decode = [], nvjpeg.decode if ON_GPU else decode_on_cpu
 
-    def noting(raws, *arguments):
-        seen.append([raw.numpy().tobytes() for raw in raws])
-        return decode(raws, *arguments)
+    def noting(files, *arguments):
+        seen.append([file.tobytes() for file in files])
+        decode(files, *arguments)
 
-    monkeypatch.setattr(torchvision_io, "decode_jpeg", noting)
+    monkeypatch.setattr(nvjpeg, "decode", noting)
     return lambda: seen[1:]
 
 
@@ -113,19 +121,19 @@ def test_a_call_decodes_a_bounded_number_of_pixels(tmp_path, calls, monkeypatch)
 
 
 def test_a_file_that_the_gpu_refuses_goes_to_the_cpu_alone(tmp_path, monkeypatch):
-    contents, decode = [jpeg(seed=seed) for seed in range(3)], torchvision_io.decode_jpeg
+    contents, decode = [jpeg(seed=seed) for seed in range(3)], nvjpeg.decode
     cache = ImageCache(written(tmp_path, contents), SHAPE, 0, 1)
     before = uploaded(cache, range(3))
 
-    def refusing(raws, *arguments):
-        if contents[1] in (raw.numpy().tobytes() for raw in raws):
-            raise RuntimeError(message)
-        return decode(raws, *arguments)
+    def refusing(files, *arguments):
+        if contents[1] in (file.tobytes() for file in files):
+            raise error
+        decode(files, *arguments)
 
-    monkeypatch.setattr(torchvision_io, "decode_jpeg", refusing)
-    message = "Error while decoding JPEG images: Failed to decode batch: 3"
+    monkeypatch.setattr(nvjpeg, "decode", refusing)
+    error = nvjpeg.NvjpegError()
     np.testing.assert_equal(uploaded(cache, range(3)), [before[0], tuple(cache.read(1)), before[2]])
-    message = "Error while decoding JPEG images: CUDA out of memory."
+    error = torch.OutOfMemoryError("CUDA out of memory")
     with pytest.raises(RuntimeError, match="out of memory"):
         uploaded(cache, range(3))
 
@@ -149,7 +157,7 @@ def test_a_file_that_shrinks_or_vanishes_does_not_shift_its_neighbours(tmp_path)
     decoder = JpegDecoder(ImageCache(paths := written(folder, contents), SHAPE, 0, 1), DEVICE)
     Path(paths[1]).write_bytes(jpeg(8, 8))
     Path(paths[2]).unlink()
-    found = [file and file.raw.numpy().tobytes() for file in decoder.read(np.arange(4))]
+    found = [file and file.raw.tobytes() for file in decoder.read(np.arange(4))]
     assert found == [contents[0], None, None, contents[3]]
 
 
@@ -170,8 +178,7 @@ def test_no_damage_to_a_header_raises():
 
 
 def test_a_decoder_that_gives_wrong_pixels_is_refused(tmp_path, monkeypatch):
-    decode = torchvision_io.decode_jpeg
-    monkeypatch.setattr(torchvision_io, "decode_jpeg", lambda *given: [each.flip(0) for each in decode(*given)])
+    monkeypatch.setattr(nvjpeg, "decode", lambda files, target, *_: target.fill_(128))
     with pytest.raises(RuntimeError, match="a test image came out wrong"):
         JpegDecoder(ImageCache(written(tmp_path, [jpeg()]), SHAPE, 0, 1), DEVICE)
 
@@ -208,3 +215,24 @@ def test_a_file_of_several_pictures_is_left_to_the_cpu():
     picture.save(several, "MPO", save_all=True, append_images=[picture])
     assert read_header(one.getbuffer())[:2] == (32, 16)
     assert read_header(several.getbuffer()) is None
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 40), (40, 1), (3, 5), (20_000, 16)])
+def test_images_of_odd_sizes_leave_their_neighbours_intact(tmp_path, size):
+    contents = [jpeg(*size, mode="L", orientation=6), jpeg(seed=1), jpeg(*size, mode="L"), jpeg(seed=2)]
+    assert_like_opencv(ImageCache(written(tmp_path, contents), SHAPE, 0, 1), range(4))
+
+
+@pytest.mark.gpu
+def test_nvjpeg_refuses_a_file_without_its_tables_and_then_decodes_the_next(tmp_path):
+    decoder = JpegDecoder(ImageCache(written(tmp_path, [jpeg()]), SHAPE, 0, 1), DEVICE)
+    target, places = torch.empty(2**16, dtype=torch.uint8, device=DEVICE), np.array([[0, 50, 34]])
+    with pytest.raises(nvjpeg.NvjpegError):
+        nvjpeg.decode([np.frombuffer(b"\xff\xd8" + jpeg()[jpeg().index(b"\xff\xda") :], np.uint8)], target, places, 3)
+    decoder._check()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="nvJPEG is installed only on Linux")
+def test_the_library_is_installed_and_its_errors_are_raised():
+    with pytest.raises(nvjpeg.NvjpegError, match="nvjpegJpegStateCreate returned status"):
+        nvjpeg._call("nvjpegJpegStateCreate", None, None)
