@@ -23,6 +23,7 @@ ALL_REDUCE_FAILED = "the ranks could not all-reduce"
 """The `reason` of a trial or a profile starts with this if its ranks failed their test all-reduce at start-up."""
 _LATEST_FOR_RUNG = 1.4
 _CODE_PATH = ("execution", "layers", "augmentation")
+_UNSAID = {"layers": "plain", "decoding": "cpu"}
 # These are cached, because ranking asks every trial for them and constructing one is slow.
 _layout, _settings = cache(Layout), cache(Settings)
 
@@ -120,6 +121,14 @@ class Trial(Settings):
         return self.layout, self.optimizer, ", ".join(f"{k} {v}" for k, v in sorted(self.speed_params.items()))
 
     @property
+    def conditions(self) -> dict[str, str]:
+        """The `environment` with its defaults: plain `layers` are never stored, and older sweeps lack `decoding`.
+
+        A trial that has not started or that runs the user's own program has no code path, and gets no defaults.
+        """
+        return _UNSAID | self.environment if "execution" in self.environment else self.environment
+
+    @property
     def has_disturbed_profile(self) -> bool:
         """True for a baseline that was only profiled, and beside another process. No gain over it can be stated."""
         return self.status == "profiled" and bool(self.reason)
@@ -148,12 +157,11 @@ class Trial(Settings):
 
         The last two may differ with the `speed_params`, since the cache holds fewer images of a larger size.
         """
-        ours, theirs = (
-            (each.cached_share and round(each.cached_share, 1), each.environment.get("decoding") == "cuda")
-            for each in (self, other)
-        )
-        is_same_code = all(self.environment.get(key) == other.environment.get(key) for key in _CODE_PATH)
-        return is_same_code and (ours == theirs or self.speed_params != other.speed_params)
+        ours, theirs = self.conditions, other.conditions
+        shares = {each.cached_share and round(each.cached_share, 1) for each in (self, other)}
+        is_same_code = all(ours.get(key) == theirs.get(key) for key in _CODE_PATH)
+        is_same_loading = len(shares) == 1 and ours.get("decoding") == theirs.get("decoding")
+        return is_same_code and (is_same_loading or self.speed_params != other.speed_params)
 
     def evaluation_for(self, rung: int) -> dict[str, float] | None:
         """Returns the first evaluation at or after `rung` images, or None if that came much later.

@@ -110,12 +110,12 @@ class TrialController:
         first = next((each for each in trained if "execution" in each.environment), None)
         if first is None or len(trained) == 1:
             return spec
-        used: Any = first.environment
+        used: Any = first.conditions
         return replace(
             spec,
             execution=used["execution"],
-            fused_layers=used.get("layers") == "fused",
-            gpu_decoding=spec.gpu_decoding and (used.get("decoding") == "cuda" or first.cached_share == 1),
+            fused_layers=used["layers"] == "fused",
+            gpu_decoding=spec.gpu_decoding and (used["decoding"] == "cuda" or first.cached_share == 1),
         )
 
     def checkpoint_of(self, trial_id: str) -> str | None:

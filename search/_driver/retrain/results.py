@@ -16,18 +16,12 @@ from trainers._api.messages import Evaluated
 from trainers._io.files import write_atomically
 
 _FORMAT = 1
-_UNSAID = {"layers": "plain", "decoding": "cpu"}
-_CONDITIONS = ("device_name", "precision", "execution", *_UNSAID, "augmentation", "trainer", "torch", "cpus_per_gpu")
+_COMPARED = ("device_name", "precision", "execution", "layers", "decoding", "augmentation", "trainer", "torch")
 
 
 def measured_time_s(trial: Trial) -> float | None:
     """Returns the time of updates and evaluations, each counted once. This is what the sweep predicted."""
     return trial.train_s and trial.train_s + sum(each["eval_s"] for each in trial.evaluations)
-
-
-def _in_full(trial: Trial) -> dict[str, str]:
-    """Returns the environment, with what a trial that has run leaves unsaid."""
-    return (_UNSAID if "execution" in trial.environment else {}) | trial.environment
 
 
 class TrainingResults(Results):
@@ -49,11 +43,11 @@ class TrainingResults(Results):
         notes = ['"best" was picked on the validation set, so its mAP is optimistic. The final one was not picked.']
         if growth := plan.winner.growth:
             notes.append(growth.text)
-        then = _in_full(plan.winner.trial) | {"cpus_per_gpu": plan.winner.state["sweep"]["cpus_per_gpu"]}
-        now = _in_full(trial) | {"cpus_per_gpu": str(plan.cpus_per_gpu)}
-        if others := [
-            f"{key} {then.get(key)}" for key in _CONDITIONS if key in then and str(then.get(key)) != str(now.get(key))
-        ]:
+        then, now = plan.winner.trial.conditions, trial.conditions
+        others = [f"{key} {then[key]}" for key in _COMPARED if key in then and then[key] != now.get(key)]
+        if (cpus := plan.winner.state["sweep"]["cpus_per_gpu"]) != plan.cpus_per_gpu:
+            others.append(f"cpus_per_gpu {cpus}")
+        if others:
             notes.append(f"The prediction was for other conditions: {', '.join(others)}.")
         if trial.device == "cpu":
             notes.append("The ranks were CPU processes: their timings say nothing about GPUs.")
