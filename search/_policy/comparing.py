@@ -25,19 +25,17 @@ def compare(
 ) -> Comparison | None:
     """Returns None until one of the finalist's reruns has a result.
 
-    With `counts_first_run`, the reference's search trial counts beside its reruns, for its scores only.
+    With `counts_first_run`, the `score_reference`'s search trial counts beside its reruns, for its scores only.
     """
-    reference, goal = ranking.reference, ranking.goal
+    reference, scorer, stand_in, goal = ranking.reference, ranking.score_reference, ranking.stand_in, ranking.goal
     assert reference
-    is_profiled, stand_in = reference.status == "profiled", ranking.stand_in
-    scorer = stand_in or reference
+    assert scorer
+    is_profiled, has_target = reference.status == "profiled", scorer.status == "profiled"
     reruns = [t for t in all_reruns if t.status not in UNSETTLED and t.rerun_of in (scorer.id, finalist.id)]
     if not (seeds := sum(trial.rerun_of == finalist.id for trial in reruns)):
         return None
     sound = list(filter(has_learned, reruns))
     ours, theirs = ([trial for trial in sound if trial.rerun_of == side.id] for side in (finalist, scorer))
-    counts_first_run |= bool(stand_in)
-    has_target = is_profiled and not stand_in
 
     def accuracy(read: Callable[[Trial], float | None], target: float | None) -> Difference | None:
         first, second = (_values(read, side) for side in (ours, [scorer] * counts_first_run + theirs))
@@ -56,9 +54,10 @@ def compare(
         return [each for t in timed if (each := getattr(project_alone(t, workload, goal), measure))]
 
     def reference_costs(measure: str) -> list[float]:
-        is_sound = is_profiled and not reference.has_disturbed_profile
-        profiled = getattr(ranking.projections.get(reference.id), measure, None) if is_sound else None
-        return [profiled] if profiled else [] if stand_in else costs(theirs, measure)
+        if not is_profiled:
+            return costs(theirs, measure)
+        profiled = getattr(ranking.projections.get(reference.id), measure, None)
+        return [profiled] if profiled and not reference.has_disturbed_profile else []
 
     def saving(measure: str) -> Difference | None:
         first, second = ([-math.log(x) for x in side] for side in (costs(ours, measure), reference_costs(measure)))

@@ -8,7 +8,7 @@ from statistics import fmean
 from search._core.trial import Trial
 from search._policy.comparing import compare
 from search._policy.quality import worth
-from search._policy.ranking import TIE, Ranking, Workload, has_learned, objective, without_timing_luck
+from search._policy.ranking import TIE, Ranking, Workload, counts_first_run, has_learned, objective, without_timing_luck
 from search._policy.seeds import Seeds
 from search._policy.space import keeps_the_updates
 from search._policy.verdict import DEVIATION_OF_DIFFERENCE, LEAST_GAIN_OVER_PROFILE, Comparison, Verdict
@@ -225,21 +225,17 @@ class Confirmation:
 
     @property
     def _counts_first_run(self) -> bool:
-        """True if the baseline's search trial stands for one of its reruns. It was not picked for its score."""
-        reference = self._reference
-        return bool(reference and reference.role == "baseline" and has_learned(reference) and not self._seeds.is_fixed)
+        trial = self._ranking.score_reference
+        return bool(trial and counts_first_run(trial, self._ranking.stand_in, has_fixed_seeds=self._seeds.is_fixed))
 
     def _rounds(self, finalist: Trial) -> list[list[tuple[Trial, int]]]:
-        """Returns, for each of the finalist's seeds, its rerun and any rerun of the reference that goes with it."""
-        reference, fresh, lag = self._reference, self._seeds.fresh, self._counts_first_run
-        assert reference
-        is_rerun = reference.status != "profiled"
-        rounds = [[(reference, seed - lag)] * (is_rerun and seed - lag in fresh) + [(finalist, seed)] for seed in fresh]
-        if stand_in := self._ranking.stand_in:
-            # It costs the most, so unless the seeds are fixed it is rerun only if the first look settles nothing.
-            first = 1 if self._seeds.is_fixed else self._seeds.looks[0]
-            for pairs, seed in zip(rounds[first:], fresh, strict=False):
-                pairs.insert(0, (stand_in, seed))
+        """Returns, for each of the finalist's seeds, its rerun and any that the `score_reference` has with it."""
+        other, fresh = self._ranking.score_reference, self._seeds.fresh
+        assert other
+        # A stand-in costs the most, so unless the seeds are fixed it is rerun only if the first look settles nothing.
+        lag = self._seeds.looks[0] if self._ranking.stand_in and not self._seeds.is_fixed else self._counts_first_run
+        is_rerun = other.status != "profiled"
+        rounds = [[(other, seed - lag)] * (is_rerun and seed - lag in fresh) + [(finalist, seed)] for seed in fresh]
         return [pairs[::-1] if index % 2 else pairs for index, pairs in enumerate(rounds)]
 
     def _due(self, finalist: Trial) -> list[tuple[Trial, int]]:

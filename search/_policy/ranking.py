@@ -73,6 +73,11 @@ class Ranking:
     best: Trial | None = None
 
     @property
+    def score_reference(self) -> Trial | None:
+        """The trial whose runs a finalist's scores are compared with. Costs are always compared with `reference`."""
+        return self.stand_in or self.reference
+
+    @property
     def fallback(self) -> Trial | None:
         """The trial that wins if no other holds up: the stand-in if it gains anything, or else the reference."""
         reference = self.reference if self.reference and not self.is_late(self.reference) else None
@@ -152,6 +157,16 @@ def stand_in_of(trials: Sequence[Trial]) -> Trial | None:
     if not trials or trials[0].status != "profiled":
         return None
     return next((t for t in trials if t.role == "search" and has_learned(t) and keeps_the_updates(t, trials[0])), None)
+
+
+def counts_first_run(trial: Trial, stand_in: Trial | None, *, has_fixed_seeds: bool) -> bool:
+    """True if the trial's own scores count beside those of its reruns, because it was not picked for them.
+
+    That holds for a stand-in, and for a trained baseline unless the seeds are fixed.
+    """
+    if stand_in and trial.id == stand_in.id:
+        return True
+    return trial.role == "baseline" and has_learned(trial) and not has_fixed_seeds
 
 
 def on_one_path(trials: Sequence[Trial]) -> list[Trial]:

@@ -7,7 +7,7 @@ from typing import Self
 from search._core.metric import Metric
 from search._core.state import SweepState
 from search._core.trial import Trial
-from search._policy.ranking import Ranking, has_learned, stand_in_of
+from search._policy.ranking import Ranking, counts_first_run, stand_in_of
 from search._report.timings import Timings
 
 
@@ -23,13 +23,9 @@ class Scores:
         return cls(timings.sound_reruns, is_fixed, stand_in_of(timings.trials) if state.get("has_stand_in") else None)
 
     def runs_of(self, trial: Trial) -> list[Trial]:
-        """Returns the trial's reruns, or else itself. A stand-in counts beside them.
-
-        So does the baseline, unless the seeds are fixed.
-        """
+        """Returns the trial's reruns, after the trial itself if that counts too or has none."""
         reruns = [each for each in self.sound_reruns if each.rerun_of == trial.id]
-        counts = trial.role == "baseline" and has_learned(trial) and not self.has_fixed_seeds
-        counts |= bool(self.stand_in and self.stand_in.id == trial.id)
+        counts = counts_first_run(trial, self.stand_in, has_fixed_seeds=self.has_fixed_seeds)
         return [trial] * (counts or not reruns) + reruns
 
     def mean(self, trial: Trial, score: Metric) -> float | None:
