@@ -74,6 +74,13 @@ def test_a_timing_from_other_code_is_not_ranked_and_the_verdict_says_so(tmp_path
     assert any(note.endswith("result.json: t001.") for note in caveats(SweepSummary.of(plan, trials), None))
 
 
+def test_an_older_trial_without_layers_and_decoding_ran_plain_layers_and_decoded_on_the_cpu():
+    older, newer = (trial("t000", environment=GRAPHED | more) for more in ({}, {"decoding": "cpu"}))
+    assert older.conditions == newer.conditions == GRAPHED | {"layers": "plain", "decoding": "cpu"}
+    assert older.has_code_path_of(newer)
+    assert trial("t000", environment={"device_name": "H200"}).conditions == {"device_name": "H200"}
+
+
 def test_a_fallback_is_said_once_recorded_and_followed(sweep_of, capsys):
     sweep = sweep_of(f"{THOROUGH}\nexecution: compiled")
     controller, fallback = sweep.controller, "execution: compiled failed (no compiler)"
