@@ -215,9 +215,10 @@ class TrialQueue:
         due = self._plan.next_reruns(self._database.trials)
         if not due:
             return None
+        ranking, confirmation = self._plan.confirmation(self._database.trials)
 
         def rerun_s(trial: Trial) -> float:
-            cold = is_rerun_cold(trial.layout, self._plan.baseline.layout)
+            cold = is_rerun_cold(trial.layout, self._plan.baseline.layout, is_reference=trial == ranking.reference)
             return pace.trial_s(trial.layout, self._images(trial.settings), cold=cold)
 
         def fit(reruns: list[tuple[Trial, int]]) -> bool:
@@ -226,7 +227,6 @@ class TrialQueue:
             return self._fits(sum(seconds for _, seconds in times), sum(gpus * seconds for gpus, seconds in times))
 
         # A finalist that may yet fail must not use up what the sure gain needs.
-        confirmation = self._plan.confirmation(self._database.trials)[1]
         reserved = confirmation.fallback()
         if reserved and self._is_cheap(confirmation.sure_gain, pace) and not fit(due + reserved):
             due = confirmation.sure_round()

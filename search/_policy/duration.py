@@ -143,7 +143,7 @@ class Agenda:
 
     def reruns_s(self, pace: Pace, images: int, *, per_gpu: bool = False) -> float:
         theirs = _mean_trial_s(pace, [self.baseline], images, per_gpu, cold=True)
-        cold = any(is_rerun_cold(layout, self.baseline) for layout in self.rivals if layout != self.baseline)
+        cold = any(is_rerun_cold(layout, self.baseline) for layout in self.rivals)
         ours = _mean_trial_s(pace, self.rivals, images * self.slowdowns[1], per_gpu, cold)
         return self.baseline_seeds * theirs + self.seeds * self.finalists * ours if self.rivals else 0
 
@@ -165,9 +165,12 @@ class Agenda:
         return fewest
 
 
-def is_rerun_cold(layout: Layout, baseline: Layout) -> bool:
-    """True if a rerun may need new processes. The baseline gets its own, and so does each GPU count."""
-    return layout == baseline or layout.gpus != baseline.gpus
+def is_rerun_cold(layout: Layout, baseline: Layout, *, is_reference: bool = False) -> bool:
+    """True if a rerun may need new processes. The reference gets its own, and so does each GPU count.
+
+    A finalist takes any workers, even if it has the reference's layout.
+    """
+    return is_reference or layout.gpus != baseline.gpus
 
 
 def usual_search_trials(optimizers: int) -> int:

@@ -3,18 +3,20 @@
 import math
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from search._cli.main import main
 from search._driver.dry_run.forecast import forecast
+from search._driver.queue import TrialQueue
 from search._plan.build import make_plan
 from search._plan.compatibility import refuse_changes
 from search._policy.perf_model import PerfModel
 from search._report.caveats import caveats
 from search._report.html import write_report
 from search._report.summary_text import explain
-from tests.search.builders import plan_of, state_of
+from tests.search.builders import plan_of, state_of, trial
 from tests.search.commands import result_of, write_sweep
 from tests.search.emulated import store_sweep
 from tests.search.simulated import AMPLE, RATES_ONLY, profiled_plan, swept, usual_speed
@@ -61,6 +63,34 @@ def test_noise_that_asks_for_more_seeds_does_not_break_the_budget(tmp_path):
     summary = sweep(tmp_path, "budget: {trainings: 9}", gpus=1, score=lambda each: 0.62 + 0.02 * (each.seed % 3))
     assert 8 < summary.spent_trainings <= 9
     assert any("for lack of budget.trainings" in note for note in caveats(summary, None))
+
+
+@pytest.mark.parametrize(
+    ("layout", "reruns", "expected"),
+    [
+        pytest.param((1, 64, 8), 0, "t002", id="a finalist with the baseline's layout"),
+        pytest.param((1, 64, 1), 0, "t002", id="a finalist with another layout"),
+        pytest.param((2, 64, 1), 0, None, id="a finalist on more GPUs"),
+        pytest.param((1, 64, 8), 1, None, id="a round with the baseline"),
+    ],
+)
+def test_only_a_rerun_that_needs_new_workers_must_have_time_to_start_them(tmp_path, layout, reruns, expected):
+    plan = plan_of(tmp_path, "budget: {time: 1h, trials: 2, images: 6400}", cfg=SHORT, gpus=2)
+    finalist = trial("t002", 0.8, 4000, layout, length_factor=0.5, start_up_s=1)
+    trials = [
+        trial("t000", 0.8, 1000, (1, 64, 8), role="baseline", start_up_s=1000),
+        trial("t001", 0.1, 1000, (2, 128, 8), role="linear", start_up_s=1),
+        finalist,
+        *[replace(finalist, id="t003", role="confirm", rerun_of="t002", seed=1)] * reruns,
+    ]
+
+    def next_rerun(left_s):
+        taken = TrialQueue(plan, SimpleNamespace(trials=trials, state={"elapsed_s": 3600 - left_s}, trial=None)).take(
+            []
+        )
+        return taken and taken.rerun_of
+
+    assert (next_rerun(500), next_rerun(1500)) == (expected, "t002")
 
 
 def test_a_short_recipe_gets_ten_minutes_and_whole_trials(tmp_path):
