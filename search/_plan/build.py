@@ -111,6 +111,7 @@ def make_plan(inputs: Inputs, hardware: Hardware, earlier: SweepState | None = N
         choices.lengths_of(inputs, schedule.images, fewest, recipe_only, partial(warn, ["search", "length"])),
         choices.start_of(inputs, schedule, recipe_only),
         earlier.get("fitted_length") if earlier else None,
+        spaces.rates_by_batch(sweep.search.lr_factor, baseline, batches),
     )
     refuse_ignored(inputs.file, inputs.params, trainer, space)
     # Compiling can pay off only on as many images as the budget allows, however many layouts share them.

@@ -124,7 +124,8 @@ class ParamSearch:
     def _dimensions(self) -> list[Param]:
         """The batch, the rate, the optimizer and the length, and then the params."""
         space, number = self.space, Tunable(recipe_value=1.0)
-        rates = Span(space.lr_factor.low, space.lr_factor.high, log=True)
+        ranges = [space.rates_for(batch, optimizer) for batch in self.batches for optimizer in space.optimizers]
+        rates = Span(min(each.low for each in ranges), max(each.high for each in ranges), log=True)
         knobs = (tuple(sorted(self.batches)), rates, space.optimizers, tuple(sorted(space.lengths)))
         return [*(Param(domain, number) for domain in knobs), *self.params.values()]
 

@@ -11,6 +11,7 @@ import optuna
 from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState, create_trial
 
+from search._core.config import Range
 from search._core.trial import Trial
 from search._policy.ranking import Ranking
 from search._policy.space import LITTLE_CLIPPING, NEAR, Candidate, Space
@@ -64,6 +65,7 @@ def propose(
     other_lengths = (trial for trial in related if trial.length_factor != length and trial.status == "finished")
     known = [trial.lr_factor for trial in heapq.nlargest(1, other_lengths, key=score)]
     enough, least_gap = ranking.scaled(ranking.needed()), max(_LEAST_GAP, ranking.tolerance / ranking.unit)
+    rates = space.rates_for(layout.global_batch, optimizer)
     if closely:  # Try the warm-up with the fewest trials first.
         variants.sort(key=lambda each: sum(trial.warmup_factor == each.warmup_factor for trial in batch))
     for settings in variants:
@@ -74,7 +76,7 @@ def propose(
         alike = (trial for trial in peers if trial.layout.micro_batch == layout.micro_batch)
         same = {trial.lr_factor for trial in alike if trial.layout == layout or score(trial) < enough}
         own = {trial.lr_factor for trial in peers if trial.layout == layout}
-        low, high = _window(space, batch, score, warmup, math.inf if closely else least_gap)
+        low, high = _window(rates, batch, score, warmup, math.inf if closely else least_gap)
         if low > high:
             continue
         taken = own if low == high else same
@@ -111,13 +113,13 @@ def _starts(space: Space, layout: Layout, settings: Settings, trials: Sequence[T
     return [times**0.5, times, 1, *usual]
 
 
-def _window(space: Space, batch: Sequence[Trial], score: _Score, warmup: float, gap: float) -> tuple[float, float]:
+def _window(rates: Range, batch: Sequence[Trial], score: _Score, warmup: float, gap: float) -> tuple[float, float]:
     """Returns the lowest and the highest `lr_factor` that are still worth trying.
 
     The range lies below every rate that diverged with at least this warm-up, and between the nearest rates that scored
     more than `gap` below the best.
     """
-    low, high = space.lr_factor.low, space.lr_factor.high
+    low, high = rates.low, rates.high
     for trial in batch:
         if trial.status == "diverged" and trial.warmup_factor >= warmup:
             high = min(high, _BACK_OFF * trial.lr_factor)

@@ -1,6 +1,6 @@
 """Defines the layouts, learning rates and settings that a sweep may try, and the layout of its linear control."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Self
@@ -20,6 +20,8 @@ SAFE_MICRO_BATCH = 8
 FEWEST_UPDATES = 50
 """A batch size is left out of the default search if it would give a trial fewer updates than this."""
 _LONGEST_WARMUP_SHARE = 0.4
+# Batches within this ratio share a range of rates. So do all of the default search on eight GPUs.
+_SHARING_RATIO = 16
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Start:
 class Space:
     layouts: tuple[Layout, ...]
     lr_factor: Range
+    """The range over all batch sizes. A trial keeps to `rates_for` its own."""
     recipe_batch: int
     """The baseline's global batch."""
     longest_warmup: float = 1
@@ -79,6 +82,15 @@ class Space:
     """None if trials can only stretch the recipe's own warm-up."""
     affordable_length: float | None = None
     """The longest `length_factor` of which the budget pays for enough trials, if that limits the search."""
+    batch_rates: Mapping[int, Range] = field(default_factory=dict)
+    """The part of `lr_factor` that suits each batch size. One that is left out gets all of it."""
+
+    def rates_for(self, batch: int, optimizer: Optimizer) -> Range:
+        """Returns the range of `lr_factor` for a trial.
+
+        Another optimizer's own rule already allows for the batch size, so it gets the range of the recipe's batch.
+        """
+        return self.batch_rates.get(batch if optimizer == "recipe" else self.recipe_batch, self.lr_factor)
 
     def usual_length(self, goal: Goal) -> float:
         """Returns the `length_factor` at which layouts are searched: the nearest to 1, or for mAP the longest."""
@@ -98,9 +110,10 @@ class Space:
         return [Settings(optimizer=optimizer, length_factor=length, warmup_factor=factor) for factor in factors]
 
     def nearest(self, candidate: Candidate) -> Candidate | None:
-        """Returns the candidate with its `lr_factor` rounded to three digits and clamped to the searched range."""
+        """Returns the candidate with its `lr_factor` rounded to three digits and clamped to its batch's range."""
         factor = float(f"{candidate.lr_factor:.3g}")
-        return replace(candidate, lr_factor=min(max(factor, self.lr_factor.low), self.lr_factor.high))
+        rates = self.rates_for(candidate.layout.global_batch, candidate.settings.optimizer)
+        return replace(candidate, lr_factor=min(max(factor, rates.low), rates.high))
 
 
 def trainings_of(trials: Sequence[Trial]) -> set[tuple[object, ...]]:
@@ -135,9 +148,21 @@ def covering_the_rules(stated: Range, baseline: Baseline, batches: Sequence[int]
     factors = [(own / batch) ** baseline.exponent for batch in batches]
     if baseline.clipped:
         factors += [batch / own for batch in batches]
-    low = stated.low if "low" in given else min(stated.low, *factors)
-    high = stated.high if "high" in given else max(low, min(max(stated.high, *factors), baseline.max_lr_factor))
+    low = stated.low if "low" in given else min([stated.low, *factors])
+    high = stated.high if "high" in given else max(low, min(max([stated.high, *factors]), baseline.max_lr_factor))
     return Range(low=low, high=high)
+
+
+def rates_by_batch(stated: Range, baseline: Baseline, batches: Sequence[int]) -> dict[int, Range]:
+    """Returns the range of `lr_factor` for each batch size and the recipe's, widened only for batches near its own.
+
+    The unscaled rate of 512 times the recipe's batch is an `lr_factor` of 1/512, at which a small batch learns nothing.
+    """
+
+    def near(batch: int) -> list[int]:
+        return [each for each in batches if max(each, batch) <= _SHARING_RATIO * min(each, batch)]
+
+    return {x: covering_the_rules(stated, baseline, near(x)) for x in {*batches, baseline.layout.global_batch}}
 
 
 def default_gpus(baseline: Layout, most: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from search._plan.fitting import fitted
 from search._policy.perf_model import PerfModel, Profile
 from search._policy.ranking import choose
 from search._policy.sampler import propose
-from search._policy.space import Space, Start
+from search._policy.space import Candidate, Space, Start, rates_by_batch
 from search._report.caveats import caveats
 from tests.search.builders import plan_of, state_of, trial
 from tests.search.simulated import AMPLE, RATES_ONLY, profiled_plan, swept, usual_speed
@@ -118,6 +118,35 @@ def test_optuna_closes_in_on_a_planted_optimum():
 @pytest.mark.parametrize(("stated", "low"), [("", 1 / 16), (", lr_factor: {low: 0.5}", 0.5)])
 def test_the_default_range_reaches_the_unscaled_rule(tmp_path, stated, low):
     assert plan_of(tmp_path, f"search: {{global_batch: [256]{stated}}}").space.lr_factor.low == low
+
+
+FAR_APART = "gpus: 1, global_batch: [16, 8192], subdivisions: 1"
+
+
+@pytest.mark.parametrize("more", [RATES_ONLY, "optimizer: muon", RATES_ONLY + ", params: {hue: {low: 0, high: 0.2}}"])
+@pytest.mark.parametrize("mib_per_image", [1, 2], ids=["fits", "out of memory"])
+def test_a_far_larger_batch_does_not_lend_its_low_rates_to_a_small_one(tmp_path, more, mib_per_image):
+    text = f"search: {{{FAR_APART}, {more}}}\nbudget: {{trials: 7, confirm_seeds: 0}}\ngoal: {{optimize: map}}"
+    plan = profiled_plan(plan_of(tmp_path, text), usual_speed, lambda layout: mib_per_image * layout.micro_batch)
+    trials = swept(plan, usual_speed, lambda each: 0.5).trials[2:]
+    factors = [each.lr_factor for each in trials if each.global_batch == 16 or each.optimizer == "muon"]
+    assert 0.25 <= min(factors) < max(factors) <= 2
+    assert mib_per_image == 1 or factors.count(0.25) <= 1, "the draws must not pile up at the range's end"
+
+
+def test_each_batch_keeps_its_own_rules_and_a_rate_from_elsewhere_is_clamped_to_them(tmp_path):
+    plan = plan_of(tmp_path, f"search: {{{FAR_APART}}}")
+    lowest = [plan.space.nearest(Candidate(Layout(1, batch, 1), 1e-6)).lr_factor for batch in (16, 8192)]
+    assert lowest == [0.25, 1 / 512]
+    clipped = rates_by_batch(Range(), replace(plan.baseline, clipped=True), [8192])
+    assert {batch: each.high for batch, each in clipped.items()} == {16: 2, 8192: 512}
+    assert {each.low for each in rates_by_batch(Range(low=0.001), plan.baseline, [16, 8192]).values()} == {0.001}
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 4, 8])
+def test_the_default_batches_share_one_range_of_rates(tmp_path, gpus):
+    space = plan_of(tmp_path, "", gpus=gpus).space
+    assert all(space.rates_for(layout.global_batch, "recipe") == space.lr_factor for layout in space.layouts)
 
 
 def test_a_larger_batch_gets_the_prior_and_a_linear_warm_up_of_at_most_a_quarter(tmp_path):
