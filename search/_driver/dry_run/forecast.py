@@ -1,25 +1,54 @@
 """Predicts the speed of a profiled plan's layouts and the cost of its sweep, as `plan --json` prints them."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
+from search._core.trial import Trial
 from search._driver.dry_run.evaluation_time import evaluation_s
+from search._driver.dry_run.rehearsal import rehearsals
 from search._plan.plan import Plan
 from search._plan.sure_gain import SureGain, priced_sure_gain
 from search._plan.untrained import reason_to_train_nothing
+from search._policy.cost import spent_gpu_s
 from search._policy.duration import CLOSING_S, Agenda
 from search._policy.shortlist import predicted
 from search._report.caveats import dropped_counts, profile_caveats
 from trainers._api.messages import Layout
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Work:
+    """What a sweep trains after its profiles."""
+
+    trials: int
+    reruns: int
+    search_s: float
+    reruns_s: float
+    gpu_s: float
+    images: int
+    """The mean images of the trials and reruns that it trains."""
+
+    @classmethod
+    def of(cls, trials: Sequence[Trial]) -> Self:
+        searched, reruns = ([t for t in trials if (t.role == "confirm") == flag] for flag in (False, True))
+        return cls(
+            trials=len(searched),
+            reruns=len(reruns),
+            search_s=sum(trial.busy_s for trial in searched),
+            reruns_s=sum(trial.busy_s for trial in reruns),
+            gpu_s=spent_gpu_s(trials, ()),
+            images=round(fmean([trial.images_seen for trial in trials if trial.images_seen] or [0])),
+        )
+
+
 def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
     futile = reason_to_train_nothing(plan, ())
-    first = None if futile else _sure_gain_first(plan)
-    agenda, images = _within_budget(plan, first, is_futile=bool(futile))
-    perf_model, pace, shortlist = plan.perf_model, plan.pace(), plan.shortlist()
-    on_gpus, only_profiled = plan.hardware.device == "cuda", not (futile or plan.trains_baseline)
+    outcomes = [] if futile else sorted(map(_Work.of, rehearsals(plan)), key=lambda each: (each.trials, each.gpu_s))
+    work = outcomes[len(outcomes) // 2] if outcomes else _by_agenda(plan, is_futile=bool(futile))
+    perf_model, shortlist, allowance = plan.perf_model, plan.shortlist(), plan.allowance()
+    on_gpus = plan.hardware.device == "cuda"
     controls = {candidate.layout: role for role, candidate in plan.controls}
 
     def fate(layout: Layout) -> str:
@@ -29,22 +58,22 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
             return "failed"
         return controls.get(layout) or ("shortlisted" if layout in shortlist else "cannot_win")
 
-    search_s, reruns_s = agenda.search_s(pace, images), agenda.reruns_s(pace, images)
-    gpu_s = agenda.search_s(pace, images, per_gpu=True) + agenda.reruns_s(pace, images, per_gpu=True)
-    if first:
-        search_s, gpu_s = search_s + first.seconds, gpu_s + first.gpu_s
-    gpu_s += sum(each.gpus * each.wall_s for each in perf_model.every)
-    price, training_s = plan.sweep.goal.price_per_gpu_hour, plan.training_s()
-    time_s, limit = profiling_s + search_s + reruns_s + CLOSING_S, plan.sweep.budget.time
+    profiles_gpu_s = spent_gpu_s((), perf_model.every)
+    gpu_s, price, training_s = profiles_gpu_s + work.gpu_s, plan.sweep.goal.price_per_gpu_hour, plan.training_s()
+    training_gpu_s = training_s and training_s * plan.baseline.layout.gpus
+    time_s, limit = profiling_s + work.search_s + work.reruns_s + CLOSING_S, plan.sweep.budget.time
     notes = [*filter(None, [futile]), *dropped_counts(plan), *profile_caveats(plan)]
-    if only_profiled:
-        shorter = f" The search trials and reruns are taken to average {images:,} images."
-        notes.append(
-            "The baseline counts as a trial, but is only profiled." + shorter * (images < plan.schedule.images)
-        )
+    if not (futile or plan.trains_baseline):
+        shorter = f" The search trials and reruns are taken to average {work.images:,} images."
+        is_shorter = 0 < work.images < plan.schedule.images
+        notes.append("The baseline counts as a trial, but is only profiled." + shorter * is_shorter)
+    if outcomes and training_gpu_s:
+        counts = _between([each.trials for each in outcomes], "{}")
+        costs = _between([(profiles_gpu_s + each.gpu_s) / training_gpu_s for each in outcomes], "{:.1f}")
+        notes.append(f"With assumed scores from good to bad, it runs {counts} trials and costs {costs} trainings.")
     if limit is not None and time_s > 1.01 * limit:
         notes.append("budget.time has no room for all of this, so the sweep would leave out trials, and then reruns.")
-    if plan.workload.evaluations and not pace.eval_s:
+    if plan.workload.evaluations and not plan.pace().eval_s:
         notes.append("No profile lasted until an evaluation, so these times leave evaluations out.")
     return {
         "device": plan.hardware.device,
@@ -53,17 +82,38 @@ def forecast(plan: Plan, profiling_s: float) -> dict[str, Any]:
         "largest_micro_batch": perf_model.largest_micro_batch,
         "layouts": [row_of(plan, layout) | {"fate": fate(layout)} for layout in sorted(plan.layouts)],
         "sweep": {
-            "trials": only_profiled + len(agenda.controls) + bool(first) + agenda.search_trials,
-            "reruns": agenda.baseline_seeds + agenda.finalists * agenda.seeds,
-            "predicted_trainings": training_s and gpu_s / (training_s * plan.baseline.layout.gpus),
+            "trials": work.trials,
+            "reruns": work.reruns,
+            "predicted_trainings": training_gpu_s and gpu_s / training_gpu_s,
             "predicted_time_s": time_s,
-            "predicted_rerun_time_s": reruns_s,
+            "predicted_rerun_time_s": work.reruns_s,
             "predicted_gpu_hours": gpu_s / 3600 if on_gpus else None,
             "predicted_cost": price and price * gpu_s / 3600,
+            "most_trials": plan.sweep.budget.trials,
+            "most_trainings": allowance and allowance.trainings,
         },
         "caveats": notes,
         "what_if": None,
     }
+
+
+def _between(values: Sequence[float], form: str) -> str:
+    return " to ".join(dict.fromkeys(map(form.format, (min(values), max(values)))))
+
+
+def _by_agenda(plan: Plan, *, is_futile: bool) -> _Work:
+    """Returns the work of a sweep whose search trials and reruns each cost the mean of the shortlist."""
+    first = None if is_futile else _sure_gain_first(plan)
+    (agenda, images), pace = _within_budget(plan, first, is_futile=is_futile), plan.pace()
+    only_profiled = not (is_futile or plan.trains_baseline)
+    return _Work(
+        trials=only_profiled + len(agenda.controls) + bool(first) + agenda.search_trials,
+        reruns=agenda.baseline_seeds + agenda.finalists * agenda.seeds,
+        search_s=agenda.search_s(pace, images) + (first.seconds if first else 0),
+        reruns_s=agenda.reruns_s(pace, images),
+        gpu_s=agenda.total_s(pace, images, per_gpu=True) + (first.gpu_s if first else 0),
+        images=images,
+    )
 
 
 def _usual_images(plan: Plan) -> int:

@@ -20,6 +20,8 @@ def as_text(document: Mapping[str, Any]) -> str:
     )
     costs += [f"a price of {COSTS['cost'](sweep['predicted_cost'])}"] if sweep["predicted_cost"] else []
     costs += [f"as much as {in_trainings(count)} of the baseline"] if (count := sweep["predicted_trainings"]) else []
+    limits = f"{counted(sweep['most_trials'], 'trial')} beside the reruns"
+    limits += f", within a budget of {in_trainings(most)}" if (most := sweep["most_trainings"]) else ""
     lines = [
         format_table(rows),
         f"The time is that of the recipe's {document['recipe_images']:,} images, with the evaluations that were timed.",
@@ -27,6 +29,7 @@ def as_text(document: Mapping[str, Any]) -> str:
         f"About {counted(sweep['trials'], 'trial')} and {counted(sweep['reruns'], 'rerun')} of "
         f"{document['trial_images']:,} images would take a predicted {', '.join(costs)}.",
         "That is if no two run side by side, and none is stopped early.",
+        *[f"The scores decide the real count, so it may cost more. It runs at most {limits}."] * bool(sweep["trials"]),
         *document["caveats"],
     ]
     if document["what_if"]:

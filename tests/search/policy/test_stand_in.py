@@ -213,7 +213,7 @@ def test_the_forecast_counts_the_profiled_baseline_as_a_sweep_against_a_target_d
     plan = plan_for(tmp_path, "goal: {target: 0.74}\nsearch: {optimizer: recipe}", budget)
     document, trials = forecast(plan, 0), swept(plan, speed, muon_ahead_by(0)).trials
     assert document["sweep"]["trials"] == sum(not each.rerun_of for each in trials)
-    assert "The baseline counts as a trial, but is only profiled." in document["caveats"]
+    assert document["caveats"][0].startswith("The baseline counts as a trial, but is only profiled.")
 
 
 def test_the_interval_against_one_run_covers_the_truth():
