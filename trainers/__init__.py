@@ -34,6 +34,10 @@ _noted = {
 }
 os.environ.setdefault("YOLOSWEEP_USER_VARIABLES", json.dumps(_noted))
 
+# CUDA streams share this many hardware queues, and work waits behind whatever is in its queue. With the default of 8,
+# nvJPEG's 14 streams would wait for the queued updates. CUDA reads this when it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 # Our processes use the OpenCV that is installed with yolosweep, even if the user has another. A cluster's node
 # may have only our dependencies, and then uses its own.
 if _opencv := find_spec("yolosweep_opencv"):

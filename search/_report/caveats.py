@@ -116,7 +116,8 @@ def _edges_of_space(summary: SweepSummary) -> Iterator[str]:
     plan, best = summary.plan, summary.ranking.best
     if best is None or best.role == "baseline":
         return
-    low, high = plan.space.lr_factor.low, plan.space.lr_factor.high
+    rates = plan.space.rates_for(best.global_batch, best.optimizer)
+    low, high = rates.low, rates.high
     if low < high and not NEAR * low < best.lr_factor < high / NEAR:
         end = "low" if best.lr_factor**2 < low * high else "high"
         yield f"The winner's rate lies at the edge of the range, so a better one may lie past search.lr_factor.{end}."

@@ -86,13 +86,14 @@ class _Convolve(torch.autograd.Function):
         # Their memory must not be reused while the second stream reads it. They are detached, since after an error
         # their history would form a cycle that the garbage collector cannot see.
         ctx.in_use += [gradient, x.detach(), weight.detach()]
-        if (stream := _second_stream(x.device)) is None:
-            of_weight = gradient_of(1)
-        else:
+        stream = _second_stream(x.device)
+        if stream is not None:
             stream.wait_stream(torch.cuda.current_stream(x.device))
-            with torch.cuda.stream(stream):
-                of_weight = gradient_of(1)
-        return gradient_of(0) if ctx.needs_input_grad[0] else None, of_weight, None, None
+        # A CUDA graph's replay stays on a stream for whichever branch was captured first. In the other order it would
+        # take a new stream at most layers, and with those all of the GPU's hardware queues.
+        of_input = gradient_of(0) if ctx.needs_input_grad[0] else None
+        with torch.cuda.stream(stream):
+            return of_input, gradient_of(1), None, None
 
 
 @contextmanager
