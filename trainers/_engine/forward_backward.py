@@ -19,6 +19,7 @@ from trainers._engine.loss_scale import LossScale
 from trainers._engine.models.base import Loss, Model
 from trainers._loader.loader import MicroBatch
 from trainers._model.network import network_input
+from trainers._monitor.streams import stream_for
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Each micro-batch size, input size and thaw of a sweep compiles one more version. PyTorch's default limit is 8.
@@ -36,14 +37,17 @@ class ForwardBackward:
         self._share = torch.full((), 1 / global_batch, device=self._device)
         self.choose("eager")
 
-    def choose(self, execution: Execution, cpus: int = 1, *, fused: bool = False) -> None:
+    def choose(self, execution: Execution, cpus: int = 1, *, fused: bool = False, one_stream: bool = False) -> None:
         """Switches to `execution`, and drops all captured graphs.
 
         With `fused`, the network runs in our Triton kernels. They leave little to gain, so only the loss is compiled.
         PyTorch caches compiled code: in memory for this process's later trials, and on disk for other processes.
+        Unless `one_stream`, a fused backward pass branches onto a second CUDA stream.
         """
         self.execution, self.is_fused = execution, fused
-        self._outputs: Callable[..., list[Tensor]] = _fused_outputs if fused else _outputs
+        branches = fused and self._device.type == "cuda" and not one_stream
+        stream = stream_for("weight gradients", self._device) if branches else None
+        self._outputs: Callable[..., list[Tensor]] = partial(_fused_outputs, stream) if fused else _outputs
         self._model.use_kernels(fused)
         self._output_gradients: Callable[..., tuple[list[Tensor], Tensor]] = _output_gradients
         if execution == "compiled":
@@ -107,12 +111,14 @@ def _outputs(network: nn.Module, images: Tensor, stopped: int, dtype: torch.dtyp
         return network(network_input(images, images.device), stopped)
 
 
-def _fused_outputs(network: nn.Module, images: Tensor, stopped: int, dtype: torch.dtype) -> list[Tensor]:
+def _fused_outputs(
+    stream: torch.cuda.Stream | None, network: nn.Module, images: Tensor, stopped: int, dtype: torch.dtype
+) -> list[Tensor]:
     from trainers._model.fused_layers import FusedLayers  # Triton is not installed everywhere.
 
     # The images are scaled straight into the first layer's dtype, which saves two passes over them.
     scaled = torch.div(images, 255, out=torch.empty_like(images, dtype=dtype)).permute(0, 3, 1, 2)
-    with FusedLayers(network), _autocast(images.device, dtype):
+    with FusedLayers(network, stream), _autocast(images.device, dtype):
         return network(scaled, stopped)
 
 

@@ -64,10 +64,9 @@ class TrainSession:
         self.loader = self._stack.enter_context(closing(loader))
         self._fallbacks += filter(None, group.all_gather(loader.cache.problem))
         uses_kernels = self._on_gpu and spec.execution != "eager"
-        decodes = uses_kernels and spec.gpu_decoding and any(group.all_gather(loader.could_decode_on_gpu()))
         self.updater = Updater(project, spec, group)
         triton_works = uses_kernels and self._choose_augmenter()
-        if decodes and loader.augments_on_gpu:
+        if triton_works and spec.gpu_decoding and any(group.all_gather(loader.could_decode_on_gpu())):
             self._choose_decoder()
         execution = yield from self._choose_execution(shapes, fused=triton_works and spec.fused_layers)
         if self._on_gpu:
@@ -149,7 +148,8 @@ class TrainSession:
         Eager execution has nothing to fall back to, so its errors are raised.
         """
         updater = self.updater
-        updater.forward_backward.choose(execution, self.spec.cpus, fused=fused)
+        # CUDA replays a graph with branches on dozens of streams, which would fill the hardware queues of nvJPEG.
+        updater.forward_backward.choose(execution, self.spec.cpus, fused=fused, one_stream=self.loader.decodes_on_gpu)
         if execution == "eager" and not self._on_gpu:
             return None
 

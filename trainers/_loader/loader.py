@@ -28,7 +28,7 @@ from trainers._loader.jpeg_decoder import JpegDecoder, candidates_of, has_hardwa
 _EXAMPLES_PER_CHUNK = 64
 _EXAMPLES_AHEAD = 256
 _CHUNKS_QUEUED_ON_GPU = 3
-# Each call to nvJPEG can wait for all queued training. So a chunk for it is larger: about this many bytes of JPEGs.
+# Each call to nvJPEG waits for the GPU several times. So a chunk for it is larger: about this many bytes of JPEGs.
 _JPEG_BYTES_PER_CHUNK, _MOST_EXAMPLES_PER_CHUNK = 24 * 10**6, 256
 _DECODED_CHUNKS_AHEAD, _DECODED_CHUNKS_QUEUED_ON_GPU = 3, 2
 

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainers._monitor.streams import stream_for
-
 # A group's gradients appear together. Smaller groups wait more often, and larger ones delay the all-reduce.
 _GROUP = 8
 _NARROW = 64
@@ -25,24 +23,32 @@ class Geometry(NamedTuple):
     groups: int
 
 
+class _Branch(NamedTuple):
+    """Where a group's gradients are computed, and the tensors that those kernels still read."""
+
+    stream: torch.cuda.Stream | None
+    in_use: list[Tensor]
+
+
 class Convolutions:
     """The convolutions of one forward pass."""
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        """`parameters` should be in about the order of their use."""
+    def __init__(self, parameters: Iterable[Tensor], second_stream: torch.cuda.Stream | None) -> None:
+        """`parameters` should be in about the order of their use. Without `second_stream`, nothing overlaps."""
+        self._second_stream = second_stream
         weights = [each for each in parameters if each.ndim == 4 and each.requires_grad]
         groups = (weights[start : start + _GROUP] for start in range(0, len(weights), _GROUP))
         self._groups = {weight: group for group in groups for weight in group}
-        self._cast: dict[Tensor, tuple[Tensor, list[Tensor]]] = {}
+        self._cast: dict[Tensor, tuple[Tensor, _Branch]] = {}
 
     def convolve(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         """Convolves in the dtype of `x`."""
         if (group := self._groups.pop(weight, None)) is None:  # It is frozen, or this is not its first use.
             return torch.conv2d(x, weight.to(x.dtype), None, *geometry)
         if weight not in self._cast:
-            in_use: list[Tensor] = []
-            cast = _Cast.apply(in_use, x.dtype, *group)
-            self._cast |= {each: (result, in_use) for each, result in zip(group, cast, strict=True)}
+            branch = _Branch(self._second_stream, [])
+            cast = _Cast.apply(branch, x.dtype, *group)
+            self._cast |= {each: (result, branch) for each, result in zip(group, cast, strict=True)}
         return _Convolve.apply(x, *self._cast[weight], geometry)
 
 
@@ -50,25 +56,26 @@ class _Cast(torch.autograd.Function):
     """Casts a group's weights. Its backward pass waits for their gradients, and then frees what those were made of."""
 
     @staticmethod
-    def forward(ctx: Any, in_use: list[Tensor], dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, branch: _Branch, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.in_use, ctx.dtype, ctx.device = in_use, weights[0].dtype, weights[0].device
+        ctx.branch, ctx.dtype = branch, weights[0].dtype
         return tuple(_converted(weights, dtype))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.in_use and (stream := _second_stream(ctx.device)) is not None:
-            torch.cuda.current_stream(ctx.device).wait_stream(stream)
-        ctx.in_use.clear()
+        stream, in_use = ctx.branch
+        if in_use:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+            in_use.clear()
         found = iter(_converted([each for each in gradients if each is not None], ctx.dtype))
         return None, None, *(None if each is None else next(found) for each in gradients)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, in_use: list[Tensor], geometry: Geometry) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, branch: _Branch, geometry: Geometry) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.in_use, ctx.geometry = in_use, geometry
+        ctx.branch, ctx.geometry = branch, geometry
         with _benchmark_if_narrow(weight):
             return torch.conv2d(x, weight, None, *geometry)
 
@@ -83,17 +90,17 @@ class _Convolve(torch.autograd.Function):
             with _benchmark_if_narrow(weight):
                 return torch.ops.aten.convolution_backward(*given)[position]
 
-        # Their memory must not be reused while the second stream reads it. They are detached, since after an error
-        # their history would form a cycle that the garbage collector cannot see.
-        ctx.in_use += [gradient, x.detach(), weight.detach()]
-        stream = _second_stream(x.device)
-        if stream is not None:
+        stream, in_use = ctx.branch
+        if stream is None:
+            of_weight = gradient_of(1)
+        else:
+            # Their memory must not be reused while the second stream reads it. They are detached, since after an error
+            # their history would form a cycle that the garbage collector cannot see.
+            in_use += [gradient, x.detach(), weight.detach()]
             stream.wait_stream(torch.cuda.current_stream(x.device))
-        # A CUDA graph's replay stays on a stream for whichever branch was captured first. In the other order it would
-        # take a new stream at most layers, and with those all of the GPU's hardware queues.
-        of_input = gradient_of(0) if ctx.needs_input_grad[0] else None
-        with torch.cuda.stream(stream):
-            return of_input, gradient_of(1), None, None
+            with torch.cuda.stream(stream):
+                of_weight = gradient_of(1)
+        return gradient_of(0) if ctx.needs_input_grad[0] else None, of_weight, None, None
 
 
 @contextmanager
@@ -112,7 +119,3 @@ def _converted(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     if results:
         torch._foreach_copy_(results, list(tensors))
     return results
-
-
-def _second_stream(device: torch.device) -> torch.cuda.Stream | None:
-    return stream_for("weight gradients", device) if device.type == "cuda" else None

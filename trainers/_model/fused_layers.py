@@ -26,9 +26,11 @@ _LEAST_CAPABILITY = 8
 class FusedLayers(TorchFunctionMode):
     """A context for one forward pass of `network`. The backward pass then uses the kernels too."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, second_stream: torch.cuda.Stream | None = None) -> None:
+        """`second_stream` computes the gradients of the convolutions' weights."""
         super().__init__()
-        self._replacements = _REPLACEMENTS | {functional.conv2d: partial(_conv2d, Convolutions(network.parameters()))}
+        convolutions = Convolutions(network.parameters(), second_stream)
+        self._replacements = _REPLACEMENTS | {functional.conv2d: partial(_conv2d, convolutions)}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -1,6 +1,7 @@
 """Tests of the training loop that need a CUDA device."""
 
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import cv2
@@ -182,13 +183,35 @@ def test_without_triton_the_cpu_augments(alone, monkeypatch):
     assert started.fallbacks[0].startswith("augmentation on the GPU failed (ModuleNotFoundError")
 
 
-def test_jpegs_beyond_the_cache_are_decoded_on_the_gpu_or_the_trial_says_why_not(alone, monkeypatch, tmp_path):
+@pytest.fixture
+def jpeg_project(tmp_path):
     if not has_hardware_decoder(CUDA):
         pytest.skip("needs a hardware JPEG decoder")
-    cv2.imwrite(str(tmp_path / "a.jpg"), np.full((96, 128, 3), 99, np.uint8))
+    cv2.imwrite(str(tmp_path / "a.jpg"), np.random.default_rng(0).integers(99, 120, (96, 128, 3), np.uint8))
     split = Split.of([(str(tmp_path / "a.jpg"), np.float32([[0, 0.5, 0.5, 0.2, 0.2]]))] * 8)
-    project, group = demo_project(), alone(CUDA)
-    project = replace(project, dataset=replace(project.dataset, train=split))
+    project = demo_project()
+    return replace(project, dataset=replace(project.dataset, train=split))
+
+
+def test_beside_nvjpeg_a_pass_keeps_to_one_stream_and_gives_the_same_gradient(alone, jpeg_project):
+    group, shape, batch = alone(CUDA), jpeg_project.input, micro_batches(demo_project(), 1)[0]
+
+    def traced(cache_bytes):
+        spec = spec_of(jpeg_project, (1, 8, 1), 5, execution="graphed", precision="fp32", cache_bytes=cache_bytes)
+        with closing(TrainSession(jpeg_project, spec, group)) as session:
+            list(session.start([shape]))
+            its = batch._replace(truths=session.sample(shape).truths)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+                gradient = session.updater.gradient_of(its).cpu()
+        return {each.device_resource_id for each in trace.events() if each.device_type.name == "CUDA"}, gradient
+
+    (beside_nvjpeg, gradient), (otherwise, expected) = traced(0), traced(None)
+    assert len(beside_nvjpeg) == 1 < len(otherwise)
+    assert (gradient - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_jpegs_beyond_the_cache_are_decoded_on_the_gpu_or_the_trial_says_why_not(alone, monkeypatch, jpeg_project):
+    project, group = jpeg_project, alone(CUDA)
 
     def started(cache_bytes):
         spec = spec_of(project, (1, 16, 1), 5, 1e-6, execution="graphed", cache_bytes=cache_bytes)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from tests.backends import needs_ultralytics
 from tests.ultralytics_models import native_trainer, network_of
 from trainers._model.activations import normalize_and_activate
+from trainers._monitor.streams import stream_for
 
 pytest.importorskip("triton")
 from trainers._model.fused_layers import FusedLayers
@@ -25,6 +26,10 @@ TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 SMALL = [(torch.float32, 1)] if DEVICE.type == "cpu" else [pytest.param(torch.float32, 1, marks=pytest.mark.gpu)]
 LARGE = [pytest.param(torch.bfloat16, 12, marks=pytest.mark.gpu)]
 each_size = pytest.mark.parametrize(("dtype", "scale"), SMALL + LARGE)
+
+
+def fused(network):
+    return FusedLayers(network, stream_for("weight gradients", DEVICE) if DEVICE.type == "cuda" else None)
 
 
 def map_of(channels, dtype, scale, seed=0):
@@ -48,7 +53,7 @@ def assert_as_in_pytorch(function, inputs, kernel, module=None, input_gradient=T
     """Compares with PyTorch in fp64, and checks that `kernel` is what made the output, or none if it is None."""
     exact = module and copy.deepcopy(module).to(DEVICE, torch.float64)
     module = module and module.to(DEVICE, memory_format=torch.channels_last)
-    ours = outcome(function, [x.detach().requires_grad_(input_gradient) for x in inputs], FusedLayers, module)
+    ours = outcome(function, [x.detach().requires_grad_(input_gradient) for x in inputs], fused, module)
     theirs = outcome(function, [x.double().requires_grad_(input_gradient) for x in inputs], nullcontext, exact)
     name = type(ours[0].grad_fn).__name__
     assert name == f"{kernel}Backward" if kernel else name.endswith(("Backward0", "Backward1"))
@@ -195,7 +200,7 @@ def test_an_error_in_the_backward_pass_leaves_no_activation_behind():
     chain, alive = Chain().to(DEVICE, memory_format=torch.channels_last), []
     chain.layers[7].register_forward_pre_hook(lambda _, given: alive.append(StorageWeakRef(given[0].untyped_storage())))
     chain.layers[4].register_forward_hook(lambda *given: given[2].register_hook(lambda _: 1 / 0) and None)
-    with FusedLayers(chain):
+    with fused(chain):
         total = chain(map_of(16, torch.float32, 1)).sum()
     with pytest.raises(ZeroDivisionError):
         total.backward()
