@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from benchmarks.speed.ultralytics import INTEGRATIONS, offline_environment
+from benchmarks.offline_ultralytics import import_offline, offline_environment
 
 
 class Epoch(NamedTuple):
@@ -27,18 +27,15 @@ class Epoch(NamedTuple):
 
 
 def epochs_of(model: str, arguments: dict[str, Any], began: float) -> list[Epoch]:
-    import torch
-    from ultralytics import YOLO, settings
-    from ultralytics.engine import trainer as engine
+    from ultralytics import YOLO
 
-    settings.update(dict.fromkeys(INTEGRATIONS, False))
-    engine.check_amp = lambda model: torch.cuda.is_available()  # The real check downloads a model.
+    import_offline()
     starts: list[float] = []
     seconds: list[float] = []
     epochs: list[Epoch] = []
 
     def after_validation(trainer: Any) -> None:
-        if len(epochs) < len(seconds):  # The last call is for another validation, of the best weights.
+        if not epochs or epochs[-1].number < len(seconds):  # The last call is for the best weights.
             scores = (trainer.metrics[f"metrics/{name}(B)"] for name in ("mAP50", "mAP50-95"))
             epochs.append(Epoch(len(seconds), sum(seconds), time.perf_counter() - began, *scores))
 
@@ -57,6 +54,8 @@ def main() -> None:
     parser.add_argument("recipe", nargs="*", metavar="KEY=VALUE")
     given, began = parser.parse_args(), time.perf_counter()
     recipe = {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in given.recipe)}
+    if "device" in recipe:
+        parser.error("it times one GPU: choose that with CUDA_VISIBLE_DEVICES")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= offline_environment(Path(scratch))
         epochs = epochs_of(given.model, recipe | {"data": str(given.data.absolute()), "project": scratch}, began)

@@ -12,6 +12,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+from benchmarks.offline_ultralytics import import_offline, offline_environment
 from benchmarks.speed import WINDOWS, copy_split
 from benchmarks.speed.turns import Figures, Results
 from trainers._datasets.reading import read_dataset
@@ -23,7 +24,6 @@ WARM_UP_PER_WORKER = 5
 FIRST_BATCHES = 3
 """They include the compiling."""
 SECONDS = 5
-INTEGRATIONS = ("sync", "clearml", "comet", "dvc", "mlflow", "raytune", "tensorboard", "wandb")
 
 
 def speed(name: str, data: Path, options: Mapping[str, Any], wait_for_turn: Callable[[], None]) -> Results:
@@ -40,14 +40,6 @@ def speed(name: str, data: Path, options: Mapping[str, Any], wait_for_turn: Call
     yield name, figures
 
 
-def offline_environment(folder: Path) -> dict[str, str]:
-    """Returns the variables under which Ultralytics downloads nothing, and keeps its settings in `folder`."""
-    (folder / "Ultralytics").mkdir()
-    for font in ("Arial.ttf", "Arial.Unicode.ttf"):  # Ultralytics would download them, though nothing is drawn.
-        (folder / "Ultralytics" / font).touch()
-    return {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(folder), "MPLCONFIGDIR": str(folder)}
-
-
 def _in_child(folder: Path, options: Mapping[str, Any], wait_for_turn: Callable[[], None]) -> Figures:
     search_path = [Path(__file__).parents[2], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     environment = {
@@ -55,6 +47,7 @@ def _in_child(folder: Path, options: Mapping[str, Any], wait_for_turn: Callable[
         **offline_environment(folder),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in search_path),
         "OMP_NUM_THREADS": "1",  # Ultralytics' default, which it would set too late, after NumPy has loaded.
+        "CUDA_DEVICE_MAX_CONNECTIONS": "8",  # CUDA's default, which importing our packages changes.
     }
     ours, theirs = socket.socketpair()
     command = [sys.executable, "-m", "benchmarks.speed.ultralytics", json.dumps(options)]
@@ -80,12 +73,10 @@ class _Timed(Exception):
 def _speed(model: str, batch: int, size: int, **options: Any) -> Figures:
     """Times training with data loading in consecutive windows. It asks for its turn on its standard input."""
     import torch
-    from ultralytics import YOLO, __version__, settings
-    from ultralytics.engine import trainer as engine
+    from ultralytics import YOLO, __version__
 
     cuda = torch.cuda.is_available()
-    settings.update(dict.fromkeys(INTEGRATIONS, False))
-    engine.check_amp = lambda model: cuda  # The real check downloads a model.
+    import_offline()
     torch.backends.cudnn.benchmark = not options.get("deterministic")
     rates: list[float] = []
     batches, start = 0, None

@@ -15,7 +15,7 @@ from contextlib import closing
 from functools import partial
 from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pynvml
 import torch
@@ -65,6 +65,12 @@ def usage_of(work: Callable[[], object], seconds: float) -> Usage:
     return Usage(calls_per_s, *(metric.value / 100 for metric in metrics))
 
 
+def _backward_flops(output: torch.Size, _: torch.Size, weight: torch.Size, *rest: Any, **__: Any) -> int:
+    """Counts a convolution's backward pass. PyTorch's own count is too high for one with groups."""
+    for_input, for_weight, _for_bias = rest[-1]
+    return int(2 * output.numel() * weight[1:].numel() * (for_input + for_weight))
+
+
 def utilization(name: str, case: Case, wait_for_turn: Callable[[], None]) -> Results:
     """A `Job`, once it has its name and case."""
     project, spec = trial_of(case)
@@ -77,7 +83,9 @@ def utilization(name: str, case: Case, wait_for_turn: Callable[[], None]) -> Res
         batches = session.loader.load(requests_of(spec.layout, 0, 0, repeat(project.input)))
         training = usage_of(partial(updater.update, batches), _TRAINING_S)
         updater.forward_backward.choose("eager")
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(
+            display=False, custom_mapping={torch.ops.aten.convolution_backward: _backward_flops}
+        ) as counter:
             updater.forward_backward.run(session.sample(project.input), updater.stopped_layers()[0], with_loss=False)
         source = torch.randint(256, (_COPIED_BYTES,), dtype=torch.uint8, device=group.device)
         copying = usage_of(source.clone, _LIMIT_S)

@@ -27,7 +27,10 @@ from trainers._loader.uploader import Uploader
 pytest.importorskip("triton")
 DEVICE = DEVICES[-1]
 ON_GPU = DEVICE.type == "cuda"
-pytestmark = [pytest.mark.gpu] * ON_GPU
+pytestmark = [
+    pytest.mark.skipif(ON_GPU and not jpeg_decoder.has_hardware_decoder(DEVICE), reason="needs a hardware decoder"),
+    *[pytest.mark.gpu] * ON_GPU,
+]
 # The stand-in decodes exactly as OpenCV does, so there only resizing rounds differently.
 MOST_MEAN_ERROR, MOST_ERROR = (2, 12) if ON_GPU else (0.3, 1)
 SHAPE = Shape(3, 24, 24)
@@ -221,6 +224,11 @@ def test_a_file_of_several_pictures_is_left_to_the_cpu():
 def test_images_of_odd_sizes_leave_their_neighbours_intact(tmp_path, size):
     contents = [jpeg(*size, mode="L", orientation=6), jpeg(seed=1), jpeg(*size, mode="L"), jpeg(seed=2)]
     assert_like_opencv(ImageCache(written(tmp_path, contents), SHAPE, 0, 1), range(4))
+
+
+def test_of_two_jpegs_in_one_file_only_the_first_is_decoded(tmp_path):
+    contents = [jpeg(seed=1), jpeg(seed=2) + jpeg(400, 300), jpeg(seed=3)]
+    assert_like_opencv(ImageCache(written(tmp_path, contents), SHAPE, 0, 1), range(3))
 
 
 @pytest.mark.gpu
