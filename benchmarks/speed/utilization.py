@@ -29,7 +29,8 @@ from trainers._engine.session import TrainSession
 from trainers._loader.loader import requests_of
 from trainers._monitor.cuda import gpu_uuid
 
-_TRAINING_S, _LIMIT_S = 3, 0.5
+# The counters need seconds: in 0.3 s, they showed a copy at 76% of the bandwidth when its time said 90%.
+_TRAINING_S, _LIMIT_S = 5, 2
 _COPIED_BYTES, _MATRIX_SIDE = 2**31, 8192
 _METRICS = (pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL, pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL)
 
@@ -83,9 +84,8 @@ def utilization(name: str, case: Case, wait_for_turn: Callable[[], None]) -> Res
         batches = session.loader.load(requests_of(spec.layout, 0, 0, repeat(project.input)))
         training = usage_of(partial(updater.update, batches), _TRAINING_S)
         updater.forward_backward.choose("eager")
-        with FlopCounterMode(
-            display=False, custom_mapping={torch.ops.aten.convolution_backward: _backward_flops}
-        ) as counter:
+        counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _backward_flops})
+        with counter:
             updater.forward_backward.run(session.sample(project.input), updater.stopped_layers()[0], with_loss=False)
         source = torch.randint(256, (_COPIED_BYTES,), dtype=torch.uint8, device=group.device)
         copying = usage_of(source.clone, _LIMIT_S)
@@ -100,6 +100,7 @@ def utilization(name: str, case: Case, wait_for_turn: Callable[[], None]) -> Res
         "images_per_s": [images_per_s],
         "bandwidth_of_data_sheet": training.bandwidth,
         "bandwidth_of_copy": training.bandwidth / copying.bandwidth,
+        "copy_of_data_sheet": copying.bandwidth,
         "copy_tb_per_s": 2 * _COPIED_BYTES * copying.calls_per_s / 1e12,
         "gflop_per_image": flops_per_image / 1e9,
         "arithmetic_of_matrix_product": images_per_s * flops_per_image / most_flops_per_s,

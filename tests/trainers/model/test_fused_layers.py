@@ -14,7 +14,7 @@ from torch.nn import functional
 from tests.backends import needs_ultralytics
 from tests.ultralytics_models import native_trainer, network_of
 from trainers._model.activations import normalize_and_activate
-from trainers._monitor.streams import stream_for
+from trainers._monitor import streams
 
 pytest.importorskip("triton")
 from trainers._model.fused_layers import FusedLayers
@@ -28,8 +28,31 @@ LARGE = [pytest.param(torch.bfloat16, 12, marks=pytest.mark.gpu)]
 each_size = pytest.mark.parametrize(("dtype", "scale"), SMALL + LARGE)
 
 
+class NotingStream:
+    """Stands in for a CUDA stream on the CPU, and notes whom it waited for."""
+
+    device = DEVICE
+
+    def __init__(self, name, waits):
+        self.name, self.waits = name, waits
+
+    def wait_stream(self, other):
+        self.waits.append(f"{self.name} for {other.name}")
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """Without a GPU, it replaces the streams, and lists their waits."""
+    noted = []
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(streams, "stream_for", lambda *_: NotingStream("second", noted))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: NotingStream("main", noted))
+        monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    return noted
+
+
 def fused(network):
-    return FusedLayers(network, stream_for("weight gradients", DEVICE) if DEVICE.type == "cuda" else None)
+    return FusedLayers(network, streams.stream_for("weight gradients", DEVICE))
 
 
 def map_of(channels, dtype, scale, seed=0):
@@ -184,6 +207,21 @@ def test_convolutions_whose_weight_gradients_come_from_a_second_stream(dtype, sc
     torch.manual_seed(0)
     with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
         assert_as_in_pytorch(lambda x, chain: chain(x), [map_of(32, dtype, scale)[:, 16:]], "Add", Chain())
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="real streams do not list their waits")
+def test_the_second_stream_waits_for_each_layer_and_the_main_one_for_each_group(waits):
+    network = nn.Sequential(*(nn.Conv2d(64, 64, 1, bias=False) for _ in range(10)))
+
+    def gradients(context):
+        with context(network):
+            total = network(map_of(64, torch.float32, 1).requires_grad_()).square().sum()
+        return torch.autograd.grad(total, [*network.parameters()])
+
+    on_one_stream = gradients(FusedLayers)
+    assert waits == []
+    torch.testing.assert_close(gradients(fused), on_one_stream, rtol=0, atol=0)
+    assert waits == [*["second for main"] * 2, "main for second", *["second for main"] * 8, "main for second"]
 
 
 @pytest.mark.parametrize("wanted", [False, True])
