@@ -14,10 +14,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import yaml
-
 from benchmarks.model_recipe import trainer_of
 from benchmarks.speed.native import only_rank
+from benchmarks.training_arguments import key_and_value
 from trainers._api.messages import Evaluated, Finished, Progress, TrialSpec
 from trainers._api.trainer import Trainer, WorkerContext
 from trainers._monitor.cuda import gpu_uuid
@@ -53,11 +52,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
-    parser.add_argument("recipe", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("recipe", nargs="*", type=key_and_value, metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--trainers", nargs="+", choices=_TRAINERS, default=_TRAINERS)
     given = parser.parse_args()
-    recipe = {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in given.recipe)}
+    recipe = dict(given.recipe)
     trainers = {name: trainer_of(name, given.model, given.data, val=False, **recipe) for name in _TRAINERS}
     columns = (f"{metric} by {name}" for name in _TRAINERS for metric in ("mAP@0.5", "mAP@0.5:0.95"))
     print("trainer", "seed", "seconds", *columns, sep="\t")

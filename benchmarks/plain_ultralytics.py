@@ -12,9 +12,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from benchmarks.offline_ultralytics import import_offline, offline_environment
+from benchmarks.training_arguments import key_and_value
 
 
 class Epoch(NamedTuple):
@@ -51,9 +50,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
-    parser.add_argument("recipe", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("recipe", nargs="*", type=key_and_value, metavar="KEY=VALUE")
     given, began = parser.parse_args(), time.perf_counter()
-    recipe = {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in given.recipe)}
+    recipe = dict(given.recipe)
     if "device" in recipe:
         parser.error("it times one GPU: choose that with CUDA_VISIBLE_DEVICES")
     with tempfile.TemporaryDirectory() as scratch:
