@@ -181,7 +181,15 @@ def test_no_damage_to_a_header_raises():
 
 
 def test_a_decoder_that_gives_wrong_pixels_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(nvjpeg, "decode", lambda files, target, *_: target.fill_(128))
+    decode = nvjpeg.decode
+
+    def swapping_red_and_blue(files, target, places, channels):
+        decode(files, target, places, channels)
+        [(start, width, height)] = places.tolist()
+        planes = target[start : start + channels * width * height].view(channels, -1)
+        planes.copy_(planes.flip(0))
+
+    monkeypatch.setattr(nvjpeg, "decode", swapping_red_and_blue)
     with pytest.raises(RuntimeError, match="a test image came out wrong"):
         JpegDecoder(ImageCache(written(tmp_path, [jpeg()]), SHAPE, 0, 1), DEVICE)
 
