@@ -6,6 +6,8 @@ from pathlib import Path
 from trainers._datasets.dataset import Split
 
 WINDOWS = 5
+CUDA_DEFAULTS = {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+"""Importing our packages changes these. What we compare with runs as it would without us."""
 
 
 def copy_split(split: Split, folder: Path) -> list[Path]:

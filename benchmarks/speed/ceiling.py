@@ -1,12 +1,13 @@
 """Times a network as plain PyTorch gives it at best: under `torch.compile`, in a CUDA graph, without data or loss."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.speed import WINDOWS
+from benchmarks.speed import CUDA_DEFAULTS, WINDOWS
 from benchmarks.speed.native import Case, only_rank, trial_of
 from benchmarks.speed.turns import Results
 from trainers._engine.session import TrainSession
@@ -16,6 +17,7 @@ _WINDOW_S, _COMPILING_CORES = 0.4, 4
 
 def ceiling(name: str, case: Case, wait_for_turn: Callable[[], None]) -> Results:
     """A `Job`, once it has its name and case. It times what a profile calls the network alone."""
+    os.environ |= CUDA_DEFAULTS
     (project, spec), began = trial_of(case), time.perf_counter()
     spec = replace(spec, execution="compiled", fused_layers=False, cpus=min(spec.cpus, _COMPILING_CORES))
     with only_rank() as group, closing(TrainSession(project, spec, group)) as session:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.offline_ultralytics import import_offline, offline_environment
-from benchmarks.speed import WINDOWS, copy_split
+from benchmarks.speed import CUDA_DEFAULTS, WINDOWS, copy_split
 from benchmarks.speed.turns import Figures, Results
 from trainers._datasets.reading import read_dataset
 
@@ -44,10 +44,10 @@ def _in_child(folder: Path, options: Mapping[str, Any], wait_for_turn: Callable[
     search_path = [Path(__file__).parents[2], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     environment = {
         **os.environ,
+        **CUDA_DEFAULTS,
         **offline_environment(folder),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in search_path),
         "OMP_NUM_THREADS": "1",  # Ultralytics' default, which it would set too late, after NumPy has loaded.
-        "CUDA_DEVICE_MAX_CONNECTIONS": "8",  # CUDA's default, which importing our packages changes.
     }
     ours, theirs = socket.socketpair()
     command = [sys.executable, "-m", "benchmarks.speed.ultralytics", json.dumps(options)]
