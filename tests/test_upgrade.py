@@ -59,8 +59,8 @@ def release(tmp_path_factory):
 
 
 def new_project(release, work):
-    cfg = (release / "configs/demo.cfg").read_text().replace("max_batches=800", "max_batches=240")
-    (work / "net.cfg").write_text(cfg.replace("steps=640,720", "steps=200,220").replace("burn_in=80", "burn_in=20"))
+    cfg = (release / "configs/demo.cfg").read_text().replace("max_batches=800", "max_batches=160")
+    (work / "net.cfg").write_text(cfg.replace("steps=640,720", "steps=130,145").replace("burn_in=80", "burn_in=20"))
     (work / "sweep.yaml").write_text(SWEEP)
     return work
 
@@ -97,7 +97,7 @@ def test_a_finished_sweep_is_opened_reported_and_trained_and_its_model_loads(fin
     run(yolosweep("report", folder), work)
     assert all("t001" in (folder / name).read_text() for name in ("report.html", "trials.csv"))
 
-    run(yolosweep("train", folder, "--snapshot-every", 3840), work)
+    run(yolosweep("train", folder, "--snapshot-every", 2560), work)
     training = result_of(folder / "train")
     assert (training["status"], training["trial"]["id"]) == ("finished", before["best"])
     assert training["last"]["map50"] > 0.1

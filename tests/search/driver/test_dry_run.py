@@ -121,9 +121,10 @@ def test_a_long_recipe_is_shortened_and_only_the_baselines_reruns_need_new_proce
     (tmp_path / "data.yaml").write_text(yaml.safe_dump(data | {"val": "val.txt", "test": "test.txt"}))
     results, ranks = [], set()
     for limit in ("1s", "1h"):
-        text = "search: {gpus: 1, global_batch: 32, subdivisions: 1}\n"
+        text = "search: {gpus: 1, global_batch: 8, subdivisions: 1}\n"
         text += f"budget: {{time: {limit}, trials: 2, confirm_seeds: 2}}"
-        path = write_sweep(tmp_path, f"{text}\ncpus_per_gpu: 1", quick_text(max_batches=500_500, steps="400000,450000"))
+        cfg = quick_text(batch=4, subdivisions=1, max_batches=500_500, steps="400000,450000")
+        path = write_sweep(tmp_path, f"{text}\ncpus_per_gpu: 1", cfg)
         path.write_text(path.read_text().replace("data: demo", "data: data.yaml"))
         with started(yolosweep("run", "sweep.yaml", "--out", "out"), tmp_path) as command:
             while command.process.poll() is None:
@@ -134,8 +135,8 @@ def test_a_long_recipe_is_shortened_and_only_the_baselines_reruns_need_new_proce
             command.finish()
         results.append(result_of(tmp_path / "out"))
     short, whole = results
-    assert (short["trial_images"], short["recipe_images"], short["verdict"]) == (3200, 8_008_000, None)
+    assert (short["trial_images"], short["recipe_images"], short["verdict"]) == (800, 2_002_000, None)
     assert all(words in " ".join(short["caveats"]) for words in ("Some reruns did not run", "overran its budget.time"))
-    assert (whole["trial_images"], whole["profiles"]) == (3200, short["profiles"])
+    assert (whole["trial_images"], whole["profiles"]) == (800, short["profiles"])
     assert [each["test_map50"] is None for each in whole["trials"]] == [True] * 2 + [False] * 4
     assert sum(limit == "1h" for limit, _ in ranks) == 2  # In the order A B B A, only the last A needs another.

@@ -44,10 +44,10 @@ def run_statuses(result):
 
 def test_out_of_memory_is_an_outcome_that_rules_out_layouts(tmp_path):
     # A detour of 4 MiB per image, which a micro-batch of 1,024 cannot allocate under the limit below.
-    cfg = demo_text(batch=2, subdivisions=1).replace(
+    cfg = demo_text(batch=8, subdivisions=1).replace(
         "[shortcut]", "[upsample]\nstride=23\n[route]\nlayers=-2\n[shortcut]"
     )
-    sweep = "search: {gpus: [1], global_batch: [2, 1024], subdivisions: [1]}\n"
+    sweep = "search: {gpus: [1], global_batch: [8, 1024], subdivisions: [1]}\n"
     sweep += "budget: {trials: 3, images: 1024, confirm_seeds: 0}"
     write_sweep(tmp_path, f"{sweep}\n{ONE_THREAD}", cfg.replace("from=-2", "from=-4"))
     limit = (4 * 2**30,) * 2
@@ -58,7 +58,7 @@ def test_out_of_memory_is_an_outcome_that_rules_out_layouts(tmp_path):
     assert "allocate" in result["trials"][1]["reason"]
     assert result["trials"][1]["images_per_s"] is None
     assert [each["status"] for each in result["profiles"]] == ["finished", "oom"]
-    assert result["trials"][2]["micro_batch"] == 2
+    assert result["trials"][2]["micro_batch"] == 8
     assert result["trials"][2]["status"] in ("finished", "pruned")
 
 

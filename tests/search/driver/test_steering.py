@@ -205,7 +205,7 @@ def real(tmp_path_factory, demo_data):
     params = ", lr_factor: {low: 1, high: 1}, params: {imgsz: [32, 64], decay: [0.001]}"
     text = f"{ONE_LAYOUT % params}goal: {{optimize: map}}\nbudget: {{trials: 3, confirm_seeds: 0}}\nmax_concurrent: 1"
     cfg = write_sweep(work, "").with_name("net.cfg").read_text()
-    write_sweep(work, text, cfg.replace("max_batches=800", "max_batches=150").replace("=640,720", "=120,135"))
+    write_sweep(work, text, cfg.replace("max_batches=800", "max_batches=60").replace("=640,720", "=48,54"))
     folder = work / "out"
 
     def added():

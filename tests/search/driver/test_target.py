@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_targets_weights_are_scored_once_and_the_baseline_is_never_trained(demo, tmp_path):
     shutil.copy(demo.folder / "best.weights", tmp_path / "mine.weights")
-    search = "search: {gpus: 1, global_batch: 16, subdivisions: 2, optimizer: muon, length: {low: 0.25, high: 0.25}}"
+    search = "search: {gpus: 1, global_batch: 16, subdivisions: 2, optimizer: muon, length: {low: 0.125, high: 0.125}}"
     write_sweep(
         tmp_path,
         f"{search}\ngoal: {{target: mine.weights, max_map_drop: 0.9}}\nbudget: {{trials: 2, confirm_seeds: 1}}",
