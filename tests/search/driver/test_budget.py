@@ -128,9 +128,9 @@ def test_the_sure_gain_comes_right_after_the_baseline(tmp_path):
 def test_lucky_large_batches_do_not_cost_the_sure_gain_its_win(tmp_path, gpus, least):
     plan, rng = profiled_plan(plan_of(tmp_path, "", cfg=LONG, gpus=gpus), usual_speed), random.Random(0)
     sweeps = [
-        swept(plan, usual_speed, lambda t: rng.gauss(0.62 - 0.02 * (t.global_batch > 64), 0.01)) for _ in range(40)
+        swept(plan, usual_speed, lambda t: rng.gauss(0.62 - 0.02 * (t.global_batch > 64), 0.01)) for _ in range(60)
     ]
-    assert sum(each.ranking.best.global_batch > 64 for each in sweeps) <= 2
+    assert sum(each.ranking.best.global_batch > 64 for each in sweeps) <= 3
     assert sum(each.ranking.best.role != "baseline" for each in sweeps) >= least * len(sweeps)
 
 

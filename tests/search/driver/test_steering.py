@@ -24,6 +24,7 @@ from tests.search.commands import free_port, result_of, started, wait_for, write
 from tests.search.instant import active_runs
 from tests.search.reports import finish, progress
 from tests.search.simulated import swept, usual_speed
+from tests.support import demo_text
 from trainers._api.messages import Checkpoint
 from trainers._io.errors import InputError
 
@@ -204,8 +205,7 @@ def real(tmp_path_factory, demo_data):
     work = tmp_path_factory.mktemp("steered")
     params = ", lr_factor: {low: 1, high: 1}, params: {imgsz: [32, 64], decay: [0.001]}"
     text = f"{ONE_LAYOUT % params}goal: {{optimize: map}}\nbudget: {{trials: 3, confirm_seeds: 0}}\nmax_concurrent: 1"
-    cfg = write_sweep(work, "").with_name("net.cfg").read_text()
-    write_sweep(work, text, cfg.replace("max_batches=800", "max_batches=60").replace("=640,720", "=48,54"))
+    write_sweep(work, text, demo_text(max_batches=60, steps="48,54"))
     folder = work / "out"
 
     def added():

@@ -9,6 +9,7 @@ from search._report.summary_text import explain
 from tests.search.builders import plan_of
 from tests.search.simulated import AMPLE, RATES_ONLY, RIVALS, profiled_plan, swept, verdict_rates
 
+SWEEPS = 300
 ONE_RIVAL = f"search: {{gpus: 1, {RIVALS['one rival']}}}"
 TWO_RIVALS = f"search: {{gpus: 1, global_batch: [32, 64], subdivisions: 2, {RATES_ONLY}}}"
 
@@ -25,8 +26,7 @@ TWO_RIVALS = f"search: {{gpus: 1, global_batch: [32, 64], subdivisions: 2, {RATE
     ],
 )
 def test_how_often_a_rival_is_recommended_and_confirmed(tmp_path, gain, delta, deviation, recommended, confirmed):
-    sweeps = 300 if deviation > 0.01 else 150  # With more noise, the rate lies close to its bound.
-    rates = verdict_rates(tmp_path, "one rival", gain, delta, deviation, sweeps)
+    rates = verdict_rates(tmp_path, "one rival", gain, delta, deviation, SWEEPS)
     assert (recommended[0] <= rates[0] <= recommended[1], confirmed[0] <= rates[1] <= confirmed[1]) == (True, True), (
         rates
     )
