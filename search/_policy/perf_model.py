@@ -131,11 +131,13 @@ class PerfModel:
         """Returns a model that includes the profile `new`.
 
         A layout's second profile replaces its first, unless it failed or another process slowed it even more.
+        If the first one finished, the layout fits, so a lack of memory in the second has another cause.
         """
         old = next((each for each in self.every if (each.layout, each.params) == (new.layout, new.params)), None)
         if old is None:
             return PerfModel([*self.every, new])
-        is_worse = new.status == "failed" or (new.busy_neighbour and (new.images_per_s or 0) < (old.images_per_s or 0))
+        is_slower = (new.images_per_s or 0) < (old.images_per_s or 0)
+        is_worse = new.status == "failed" or (is_slower and (new.busy_neighbour or new.status == "oom"))
         kept = replace(old if is_worse else new, takes=old.takes + 1, wall_s=old.wall_s + new.wall_s)
         return PerfModel([kept if each is old else each for each in self.every])
 

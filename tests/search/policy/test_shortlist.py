@@ -136,6 +136,19 @@ def test_a_profile_beside_another_process_is_taken_again_before_it_excludes_its_
     assert (plan.perf_model.measured[fastest].takes, plan.perf_model.measured[fastest].wall_s) == (2, 2)
 
 
+@pytest.mark.parametrize("busy", [False, True], ids=["alone", "beside a process"])
+@pytest.mark.parametrize("status", ["oom", "failed"])
+def test_a_layout_that_has_trained_keeps_its_profile_if_the_repeat_gives_no_speed(wide, status, busy):
+    calm = profiled(wide, lambda *_: {})
+    repeated = (wide.baseline.layout, calm.shortlist()[0])
+    takes = {1: {"busy_neighbour": True}, 2: failure("CUDA error", status) | {"busy_neighbour": busy}}
+    plan = profiled(wide, lambda layout, take: takes[take] if layout in repeated else {})
+    for layout in repeated:
+        kept = plan.perf_model.measured[layout]
+        assert (kept.images_per_s, kept.takes, plan.perf_model.fits(layout)) == (usual_speed(layout), 2, True)
+    assert plan.shortlist()[0] == calm.shortlist()[0]
+
+
 def test_a_gpu_count_whose_memory_another_process_held_is_profiled_again_by_the_next_run(wide):
     full = {"status": "oom", "reason": "CUDA out of memory", "images_per_s": None, "busy_neighbour": True}
     plan = profiled(wide, lambda layout, _: full if layout.gpus == 4 else {})
