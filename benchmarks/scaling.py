@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from search._ray.profiling import Profiler
 
 Row = dict[str, Any]
-_CONDITIONS = ("device_name", "precision", "execution", "augmentation", "cached_share")
+_CONDITIONS = ("device_name", "precision", "execution", "fused_layers", "augmentation", "decoding", "cached_share")
 
 
 def _note(text: str) -> None:

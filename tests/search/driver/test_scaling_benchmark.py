@@ -43,6 +43,7 @@ def test_the_predictions_are_those_of_plan_and_no_measurement_enters_them(tmp_pa
         ("no room", None),
     ]
     assert all(words in scaling.as_text(document) for words in ("GPUs", "no room", "4 GPUs: no answer"))
+    assert "fused_layers False, augmentation cpu, decoding cpu" in scaling.as_text(document)
 
 
 def test_counts_that_cannot_be_timed_are_refused(tmp_path, capsys):
