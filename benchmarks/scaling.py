@@ -24,7 +24,7 @@ from search._core.signals import raise_on_signals
 from search._core.trial import Lost, Timing
 from search._driver.dry_run.evaluation_time import evaluation_s, scoring_s
 from search._driver.dry_run.what_if import imagined, profiled_for
-from search._driver.profiling import profile_layouts
+from search._driver.profiling import CONDITIONS, profile_layouts
 from search._driver.resources import find_resources, start_profiler
 from search._plan.build import make_plan
 from search._plan.fitting import fitted, require_a_profile
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from search._ray.profiling import Profiler
 
 Row = dict[str, Any]
-_CONDITIONS = ("device_name", "precision", "execution", "fused_layers", "augmentation", "decoding", "cached_share")
 
 
 def _note(text: str) -> None:
@@ -85,7 +84,7 @@ def compared(row: Row, timing: Timing | Lost | None) -> Row:
         "profiled_detection_s": profiled.predicted_eval_s,
         "busy_neighbour": profiled.busy_neighbour,
         "fallbacks": list(started.fallbacks),
-        **{key: getattr(started, key) for key in _CONDITIONS},
+        **{key: getattr(started, key) for key in CONDITIONS},
     }
 
 
@@ -130,7 +129,7 @@ def as_text(document: dict[str, Any]) -> str:
         seconds = (row[f"{kind}_detection_s"] for kind in ("predicted", "profiled"))
         table.append(cells + [f"{each:.3g}" if each else "-" for each in seconds])
     timed = [row for row in rows if row["images_per_s"]]
-    conditions = dict.fromkeys(", ".join(f"{key} {row[key]}" for key in _CONDITIONS) for row in timed)
+    conditions = dict.fromkeys(", ".join(f"{key} {row[key]}" for key in CONDITIONS) for row in timed)
     lines = [
         format_table(table),
         f"Predicted from {count_ranks(1, device)} at {document['bandwidth_bytes_per_s'] / 1e9:g} GB/s. "

@@ -14,7 +14,7 @@ from search._core.errors import SweepError
 from search._core.formatting import counted, outcome_of, rounded
 from search._core.signals import raise_on_signals
 from search._core.trial import Lost, Timing
-from search._driver.profiling import measurements_of
+from search._driver.profiling import CONDITIONS, measurements_of
 from search._driver.resources import plan_for_profiling, start_profiler
 from search._plan.inputs import read_inputs
 from search._plan.plan import Plan
@@ -22,16 +22,7 @@ from search._report import terminal
 from trainers._api.messages import Layout, TrialSpec
 
 _MEASURES = ("images_per_s", "network_only_images_per_s", "peak_memory_mib")
-_CONDITIONS = (
-    "device_name",
-    "precision",
-    "execution",
-    "fused_layers",
-    "augmentation",
-    "decoding",
-    "cached_share",
-    "card_cache_mib",
-)
+_CONDITIONS = (*CONDITIONS, "card_cache_mib")
 
 
 def main(

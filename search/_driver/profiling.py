@@ -20,6 +20,9 @@ from trainers._datasets.staging import Manifest
 if TYPE_CHECKING:
     from search._ray.profiling import Profiler
 
+CONDITIONS = ("device_name", "precision", "execution", "fused_layers", "augmentation", "decoding", "cached_share")
+"""The fields of `Started` that must agree for two timings to be comparable."""
+
 
 def open_profiler(plan: Plan, manifest: Manifest | None) -> "closing[Profiler]":
     """Returns a context that holds a profiler and frees its devices on exit. Ray must have been started."""
