@@ -131,7 +131,7 @@ class PerfModel:
         """Returns a model that includes the profile `new`.
 
         A layout's second profile replaces its first, unless it failed or another process slowed it even more.
-        If the first one finished, the layout fits, so a lack of memory in the second has another cause.
+        If the first one finished, the layout itself cannot be why the second ran out of memory.
         """
         old = next((each for each in self.every if (each.layout, each.params) == (new.layout, new.params)), None)
         if old is None:
