@@ -8,8 +8,8 @@ data: obj.data                  # a Darknet .data file or an Ultralytics data.ya
 
 # search:                       # each defaults to a range that suits the machine
 #   gpus: [1, 2, 4]
-#   global_batch: [64, 128, 256]
-#   subdivisions: [1, 2, 4]
+#   global_batch: [64, 128, 256]  # Ultralytics' nbs
+#   subdivisions: [1, 2, 4]       # gradient accumulation steps; Ultralytics' nbs / batch
 #   lr_factor: {low: 0.25, high: 2}
 #   optimizer: [recipe, muon]     # only `yolosweep train` can repeat a winner with muon or adamw
 #   length: {low: 0.25, high: 1}  # images trained, as a share of the recipe's

@@ -25,7 +25,7 @@ ALSO_OPEN_TO = {
     "search._cli": set(ORDER),
     "search._ray": {"trainers._monitor"},
     "search._mlflow": {"trainers._darknet", "trainers._evaluation"},
-    "search._plan": {"trainers._backends", "trainers._monitor"},
+    "search._plan": {"trainers._backends", "trainers._monitor", "trainers._ultralytics"},
     "search._core": {"trainers._backends"},
 }
 HOMES = {

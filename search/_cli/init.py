@@ -45,6 +45,8 @@ def main(demo: bool) -> None:
     taken = f", with {', '.join(f'{key}: {value}' for key, value in found.keys.items())}" * bool(found.keys)
     edit = f"Name your {' and '.join(missing)} in it. " * bool(missing)
     print(f"Wrote {' and '.join(sources)}{taken}. {edit}Then: yolosweep run sweep.yaml")
+    if found.is_ultralytics and "recipe" not in found.keys:
+        print("No training's args.yaml was found, so the recipe is Ultralytics' defaults. Put yours under recipe.")
     if _SCHEMA in contents:
         print(f"With {_SCHEMA}, an editor can complete and check its keys.")
     if found.others:

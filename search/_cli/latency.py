@@ -95,7 +95,7 @@ def _notes(document: Mapping[str, Any]) -> Iterator[str]:
         f"Latency: {runs:,} calls on one {image['width']}×{image['height']} image, without resizing and suppression."
         + (" With so few, p99 is the slowest." if runs < 100 else "")
     )
-    yield f"mAP: {document['images']:,} validation images."
+    yield f"mAP: {document['images']:,} validation images, all at that size."
     yield (
         f"Hardware: {machine['cpu']}, {counted(machine['threads'], 'thread')}, "
         f"{machine['gpu'] or 'no GPU'}. Load average before: {machine['load_average']}."

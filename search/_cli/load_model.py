@@ -15,7 +15,7 @@ from trainers._datasets.demo import demo_dataset
 from trainers._datasets.reading import read_dataset
 from trainers._io import limits
 from trainers._io.errors import bad_input
-from trainers._io.files import read_bytes
+from trainers._io.files import is_folder, read_bytes
 from trainers._ultralytics.class_names import class_fault
 from trainers._ultralytics.offline import keep_offline
 
@@ -37,6 +37,10 @@ def read_trained(files: Sequence[Path], data: str | None) -> Loaded:
         case [cfg, weights] if ".pt" not in (cfg.suffix, weights.suffix):
             return _read_cfg(cfg, weights, data)
     remedy = "Give a cfg and its weights, or only the .pt file of an Ultralytics model, before any dataset or image"
+    if any(map(is_folder, files)):
+        remedy += ". In a sweep's folder, those are best.cfg and best.weights, or best.pt"
+    elif any(file.suffix == ".onnx" for file in files):
+        remedy += ". `yolosweep latency` takes those files too, and scores their exports"
     raise bad_input(" ".join(map(str, files)), None, "is no model", remedy)
 
 
@@ -63,7 +67,7 @@ def _read_pt(path: Path, data: str | None) -> Loaded:
     trained = TrainedPt(content, path)
     if dataset and (fault := class_fault(trained.classes or (), dataset.classes)):
         raise bad_input(path, None, *fault)
-    return Loaded(trained, dataset, {"weights_sha256": _hashed(content)})
+    return Loaded(trained, dataset and dataset.without_repeated_labels(), {"weights_sha256": _hashed(content)})
 
 
 def _read_data(data: str | None) -> Dataset | None:

@@ -11,11 +11,13 @@ from trainers._darknet.cfg import read_cfg
 from trainers._io.errors import InputError
 from trainers._io.paths import plain_path
 from trainers._io.yaml import read_yaml
-from trainers._ultralytics.model_file import SUFFIXES
+from trainers._ultralytics.model_file import SUFFIXES, without_size
 
 _USUAL_MODEL = "yolo26n.pt"
 # A training's args.yaml lies in runs/detect/NAME, and other files at most two folders down.
 _RUN_DEPTH, _DEPTH = 3, 2
+# A relative `project`, such as runs/train, puts the training further down.
+_RUNS = ["args.yaml", "runs/detect/**/args.yaml"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class ProjectFiles:
 
 def find_project(folder: Path) -> ProjectFiles:
     """Takes the newest training of Ultralytics, or else a cfg. A dataset's YAML alone gets Ultralytics' usual model."""
-    runs = sorted(_found(folder, ["args.yaml"], _RUN_DEPTH, _is_training), key=lambda path: -path.stat().st_mtime)
+    saved = dict.fromkeys(_found(folder, _RUNS, _RUN_DEPTH, Path.is_file))
+    runs = sorted(set(_found(folder, _RUNS, _RUN_DEPTH, _is_training)), key=lambda path: (-path.stat().st_mtime, path))
     cfgs = list(_found(folder, ["*.cfg"], _DEPTH, lambda path: bool(read_cfg(path).heads)))
     yamls = list(_found(folder, ["*.yaml", "*.yml"], _DEPTH, _is_dataset))
     lists = list(_found(folder, ["*.data"], _DEPTH, Path.is_file))
@@ -44,11 +47,7 @@ def find_project(folder: Path) -> ProjectFiles:
     if runs:
         keys = _files_of_training(folder, runs[0], datasets) | {"recipe": runs[0]}
         trained = runs[0].parent / "weights" / "best.pt"
-    others = [
-        str(path)
-        for path in (*_found(folder, ["args.yaml"], _RUN_DEPTH, Path.is_file), *cfgs, *datasets)
-        if path not in keys.values()
-    ]
+    others = [str(path) for path in (*saved, *cfgs, *datasets) if path not in keys.values()]
     chosen = {key: str(value) for key, value in keys.items() if value}
     return ProjectFiles(chosen, str(trained) if trained and trained.is_file() else None, others)
 
@@ -57,7 +56,7 @@ def _files_of_training(folder: Path, arguments: Path, datasets: Sequence[Path]) 
     """Returns the `cfg` and `data` that a training began with, or None for one that cannot be told."""
     saved = read_yaml(arguments).data
     model, data = (Path(plain_path(str(saved.get(key)))) for key in ("model", "data"))
-    cfg = model if (folder / model).is_file() else model.name
+    cfg = model if any((folder / name).is_file() for name in (model, without_size(str(model)))) else model.name
     # The training may have run on another machine. The dataset is then the one whose path ends most like its own.
     shared = {path: _shared_end(path.absolute(), data) for path in datasets}
     alike = [path for path, count in shared.items() if count == max(1, *shared.values())]

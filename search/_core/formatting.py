@@ -55,7 +55,7 @@ def cost_of(optimize: str, device: Device) -> tuple[str, str]:
 
 
 def layout_of(layout: Layout, device: Device) -> str:
-    return f"{count_ranks(layout.gpus, device)}, batch {layout.global_batch}, subdivisions {layout.subdivisions}"
+    return f"{count_ranks(layout.gpus, device)}, global batch {layout.global_batch}, subdivisions {layout.subdivisions}"
 
 
 def configuration(trial: Trial) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +23,7 @@ from trainers._io.errors import Faults, located, suggestion
 from trainers._io.files import is_file
 from trainers._io.paths import Locator, Place, absolute, plain_path
 from trainers._io.yaml import YamlFile
+from trainers._ultralytics.model_file import find_model
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ def read_inputs(
     may_be_built_in = backend.takes_arguments and Path(sweep.cfg).name == sweep.cfg
     faults = Faults()
     with faults.collected():
-        cfg = (find("cfg", sweep.cfg) or sweep.cfg) if may_be_built_in else named("cfg", sweep.cfg)
+        model = find_model(sweep.cfg, partial(find, "cfg")) if backend.takes_arguments else None
+        cfg = model or (sweep.cfg if may_be_built_in else named("cfg", sweep.cfg))
     with faults.collected():
         data = demo_dataset() if sweep.data == "demo" else named("data", sweep.data)
     with faults.collected():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from search._core.formatting import COSTS, counted, duration, outcome, rounded
+from search._core.formatting import COSTS, counted, duration, outcome, rounded, ultralytics_terms
 from search._core.metric import any_change
 from search._core.published import params_of
 from search._core.setting_names import changed_settings, param_value, setting_title, setting_value
@@ -117,6 +117,9 @@ def _changes(view: View, before: Trial, after: Trial) -> Iterator[str]:
     for name, value in values(after).items():
         if old.get(name) != value:
             yield f"{name} {old[name]} → {value}" if name in old else f"{name} {value}"
+    was, now = ultralytics_terms(before), ultralytics_terms(after)
+    if terms := [f"{key} {was[key]} → {value}" for key, value in now.items() if was.get(key, value) != value]:
+        yield f"in Ultralytics' terms {', '.join(terms)}"
 
 
 def _rerun_figures(view: View, verdict: dict[str, Any]) -> list[Figure]:
@@ -173,7 +176,8 @@ def _single_run_figures(view: View, best: Trial) -> list[Figure]:
         score, needed = view.goal.score, view.ranking.needed(best.length_factor)
         is_judged = bool(baseline) and best is not view.ranking.stand_in
         notes = [f"{scorer_name(view.ranking).removeprefix('the ')} {score.text(view.ranking.level)}"] * is_judged
-        notes += [f"needed {score.text(needed)}"] * (is_judged and math.isfinite(needed))
+        why = " of a shorter training" * (needed > view.ranking.needed())
+        notes += [f"needed {score.text(needed)}{why}"] * (is_judged and math.isfinite(needed))
         figures.append(Figure(score.label, score.number(view.mean_score(best) or 0), ", ".join(notes)))
     note = f"baseline {rounded(view.timings.speed(baseline))}" if baseline else ""
     return [*figures, Figure("Images/s", rounded(view.timings.speed(best)), note)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from search._core.formatting import counted, duration, in_trainings, last_line, layout_of, some_of
+from search._core.formatting import counted, duration, in_trainings, last_line, layout_of, rounded, some_of
 from search._core.hardware import NCCL_HINT, count_ranks
 from search._core.trial import MEMORY_SHARE, Trial
 from search._plan.choices import LEAST_SHARE_FOR_OPTIMIZERS
@@ -15,6 +15,8 @@ from search._report.summary import SweepSummary
 
 _TOLERATED_OVERRUN = 1.1
 _MOST_LAYOUTS_NAMED = 2
+# A short trial is always somewhat slower than its profile, since it pauses to report.
+_LEAST_SHARE_OF_PROFILE = 0.5
 
 
 class _Minor(str):
@@ -39,6 +41,7 @@ def caveats(summary: SweepSummary, cut_short: str | None) -> list[str]:
         *_edges_of_space(summary),
         *param_caveats(summary),
         *_contradicted_timings(summary),
+        *_slowed_baseline(summary),
         *_clipping(summary),
         *_batch_norm_lag(summary),
         *(_reruns(summary) if is_trained else ()),
@@ -139,6 +142,19 @@ def _contradicted_timings(summary: SweepSummary) -> Iterator[str]:
         yield _Unsearched(
             f"Reruns contradicted the search's timing of {some_of(names)}, and replace it. Trials that were not rerun "
             "may be mistimed too: sweep on an idle machine, or lower max_concurrent."
+        )
+
+
+def _slowed_baseline(summary: SweepSummary) -> Iterator[str]:
+    """Warns if the speed-up rests on a single run of the baseline that its own profile contradicts."""
+    baseline = summary.ranking.reference
+    if not baseline or baseline.role != "baseline" or summary.timings.reruns_for(baseline):
+        return
+    profile, speed = summary.plan.perf_model.measured.get(baseline.layout), baseline.images_per_s
+    if profile and speed and speed < _LEAST_SHARE_OF_PROFILE * (profile.images_per_s or 0):
+        yield (
+            f"The baseline ran at {rounded(speed)} images/s, and its profile at {rounded(profile.images_per_s)}, so "
+            "any saving may be overstated. Raise budget.confirm_seeds to time it again, on an idle machine."
         )
 
 

@@ -11,6 +11,7 @@ from trainers._backends.params import MODEL, bad_model
 from trainers._io.errors import InputError
 from trainers._io.files import is_file
 from trainers._io.paths import Locator, Place, absolute, plain_path
+from trainers._ultralytics.model_file import find_model
 
 _Model = TypeVar("_Model")
 
@@ -53,9 +54,13 @@ class ParamContext(Generic[_Model]):
 
     def _place(self, written: str, may_be_built_in: bool) -> str:
         locator = Locator(self.sweep_file.parent, [])
-        found = locator.find(written, [locator.home, absolute(".")], Place(self.sweep_file, None))
-        if found and is_file(Path(found)):
-            return found
+
+        def find(name: str) -> Path | None:
+            found = locator.find(name, [locator.home, absolute(".")], Place(self.sweep_file, None))
+            return Path(found) if found and is_file(Path(found)) else None
+
+        if model := find_model(written, find):
+            return str(model)
         if may_be_built_in and Path(written).name == written:
             return written
         path = self.sweep_file.parent / plain_path(written)

@@ -23,7 +23,7 @@ class Split:
     has_stretched_images: bool = False
     """True if some images are 16-bit with a narrow range. External trainers need `stretched_png` copies of those."""
     unfiltered: "Split | None" = None
-    """The split as the user's files list it. Set only if images were left out because another split has them."""
+    """The split as the user's files list it. Set only if leaked images or repeated labels were left out."""
 
     @classmethod
     def of(cls, labelled: list[tuple[str, Boxes]]) -> "Split":
@@ -37,9 +37,18 @@ class Split:
             return self
         return replace(Split.of(kept), has_stretched_images=self.has_stretched_images, unfiltered=self)
 
+    def without_repeated_labels(self) -> "Split":
+        owners = np.repeat(np.arange(len(self), dtype=np.int32), np.diff(self.starts))
+        rows = np.column_stack([owners, self.boxes.view(np.int32)])
+        kept = np.sort(np.unique(rows.view("V24"), return_index=True)[1])
+        if len(kept) == len(self.boxes):
+            return self
+        starts = np.searchsorted(kept, self.starts)
+        return replace(self, boxes=self.boxes[kept], starts=starts, unfiltered=self.as_listed)
+
     @property
     def as_listed(self) -> "Split":
-        """The split including any images that were left out of the score. Fingerprints are computed from this."""
+        """The split including any images and labels that were left out. Fingerprints are computed from this."""
         return self.unfiltered or self
 
     def __len__(self) -> int:
@@ -83,13 +92,18 @@ class Dataset:
         Each is a verb phrase for a message. There are none if the two releases' scores can be compared.
         """
         found = [
-            f"leaves {len(split.unfiltered) - len(split):,} of the {word} images out of the score"
+            f"leaves {len(split.as_listed) - len(split):,} of the {word} images out of the score"
             for word, split in (("validation", self.val), ("test", self.test))
-            if split and split.unfiltered
+            if split and len(split.as_listed) > len(split)
         ]
         if any(split.has_stretched_images for split in self.splits.values()):
             found.append("stretches the 16-bit images of a narrow range")
         return tuple(found)
+
+    def without_repeated_labels(self) -> "Dataset":
+        """Returns the dataset as Ultralytics reads it, with the same fingerprint."""
+        train, val = self.train.without_repeated_labels(), self.val.without_repeated_labels()
+        return replace(self, train=train, val=val, test=self.test and self.test.without_repeated_labels())
 
     def require_scorable(self) -> None:
         if self.unscorable:

@@ -33,6 +33,11 @@ _CLIPPED = FaultKind(
     "reaches beyond its image", "Check the image's size and the order of the numbers", "these are clipped"
 )
 _OVERHANGING = FaultKind("reaches beyond its image", "Check that it is centre and size, not corners", "these are kept")
+_REPEATED = FaultKind(
+    "repeats a label of its image",
+    "Remove it",
+    "Ultralytics' models leave these out, and for a cfg each is one more object to find",
+)
 _OTHER_KEYPOINTS = FaultKind("does not fit kpt_shape", "Write 'class cx cy w h' and the keypoints, or remove kpt_shape")
 # If more than this share of the boxes reach beyond their image, the rows may be corners and not centre and size.
 _OVERHANGING_CORNERS_SHARE = 0.25
@@ -97,7 +102,7 @@ class BoxReader:
         return self._audit.conclude(self.labels) if self._audit else []
 
     def of_text(self, text: str, path: str) -> list[float]:
-        boxes: list[float] = []
+        boxes, seen = list[float](), set[tuple[float, ...]]()
         for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
             if not (words := line.split()):
                 continue
@@ -113,7 +118,10 @@ class BoxReader:
             except Unusable as fault:
                 self._faults.add(fault.kind, Place(path, number), fault.cause)
             else:
-                x, y, width, height = boxes[-4:]
+                _, x, y, width, height = label = tuple(boxes[-5:])
+                if label in seen:
+                    self._faults.add(_REPEATED, Place(path, number))
+                seen.add(label)
                 if width < x or height < y:
                     self._could_be_corners = False
                 if not (width and height):
@@ -166,14 +174,16 @@ class BoxReader:
 
     def of_annotation(self, annotation: Annotation, info: ImageInfo) -> list[float]:
         width, height = annotation.size or (info.width, info.height)
-        boxes: list[float] = []
+        boxes, seen = list[float](), set[tuple[float, ...]]()
         self.labels += len(annotation.objects)
         for obj in annotation.objects:
             try:
                 if isinstance(obj.edges, FaultKind):
                     raise Unusable(obj.edges)
                 box, suspicion = _in_fractions(obj.edges, width, height)
-                boxes += (self._classes.number(obj.name), *box)
+                boxes += (label := (self._classes.number(obj.name), *box))
+                suspicion = _REPEATED if label in seen else suspicion
+                seen.add(label)
             except Unusable as fault:
                 suspicion = fault.kind
             if suspicion:

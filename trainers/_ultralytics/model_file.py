@@ -1,13 +1,30 @@
 """An Ultralytics model's YAML or .pt file."""
 
 import hashlib
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from trainers._io.files import read_bytes
+from trainers._io.files import is_file, read_bytes
+from trainers._io.paths import plain_path
 
 SUFFIXES = (".yaml", ".yml", ".pt")
+_SIZE = re.compile(r"(?<=\d)[nslmx](?=[^/\\]*\.ya?ml$)")
+
+
+def without_size(place: str) -> str:
+    """Turns yolo11n.yaml into yolo11.yaml. Ultralytics reads that file, at the size n, if the first does not exist."""
+    return _SIZE.sub("", place, count=1)
+
+
+def find_model(written: str, find: Callable[[str], Path | None]) -> Path | None:
+    """Returns the path under which Ultralytics would read a model from one of the files that `find` knows."""
+    if found := find(written):
+        return found
+    found = find(without_size(written)) if without_size(written) != written else None
+    return found and found.with_name(Path(plain_path(written)).name)
 
 
 @dataclass(frozen=True)
@@ -20,7 +37,9 @@ class ModelFile:
 
     @classmethod
     def at(cls, place: Path | str) -> "ModelFile":
-        return cls(str(place), read_bytes(place) if Path(place).is_absolute() else None)
+        if not Path(place).is_absolute():
+            return cls(str(place), None)
+        return cls(str(place), read_bytes(place if is_file(Path(place)) else without_size(str(place))))
 
     @cached_property
     def sha256(self) -> str:

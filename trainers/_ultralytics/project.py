@@ -21,7 +21,7 @@ class UltralyticsProject:
     """`imgsz`, rounded up to a multiple of the model's largest stride."""
     dataset: Dataset
     data: str | None
-    """The path of the user's dataset YAML, if Ultralytics reads it as we do. A trial's .pt file names it."""
+    """The path of the user's dataset YAML, if the dataset has one. A trial's .pt file names it."""
 
     def arguments_of(self, spec: TrialSpec) -> Arguments:
         """Returns all training arguments of a trial. They are those that would be handed over for it."""

@@ -148,7 +148,7 @@ def _family(view: View, layout: Layout, optimizer: Optimizer, params: str, per_r
     which += f", {params}" * bool(params)
     if per_rank:
         return f"{layout.micro_batch} × {layout.subdivisions} images per rank{which}"
-    return f"batch {layout.global_batch}, subdivisions {layout.subdivisions}{which}"
+    return f"global batch {layout.global_batch}, subdivisions {layout.subdivisions}{which}"
 
 
 def rate_and_batch(view: View, optimizer: Optimizer = "recipe") -> Chart:

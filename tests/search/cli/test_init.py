@@ -70,6 +70,19 @@ def test_the_newest_training_gives_the_recipe_and_offers_its_weights(capsys):
     assert "not used: runs/detect/train/args.yaml" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("folder", ["cells", "runs/train"])
+def test_a_training_with_a_project_and_an_edited_model_is_found(folder, capsys):
+    saved = f"runs/detect/{folder}/exp/args.yaml"
+    files = {"a.yaml": DATA, "models/yolo11.yaml": "", saved: args_yaml("models/yolo11s.yaml", "a.yaml")}
+    assert init(files) == ("models/yolo11s.yaml", "a.yaml", saved)
+    assert "No training's args.yaml" not in capsys.readouterr().out
+
+
+def test_without_a_training_it_says_that_the_recipe_is_the_default(capsys):
+    init({"data.yaml": DATA})
+    assert "the recipe is Ultralytics' defaults" in capsys.readouterr().out
+
+
 def test_a_training_whose_dataset_is_absent_gets_no_other(capsys):
     files = {"other.yaml": DATA, "runs/detect/train/args.yaml": args_yaml("yolo11n.pt", "/content/uav.yaml")}
     assert init(files)[1] != "other.yaml"

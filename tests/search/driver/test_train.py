@@ -207,7 +207,7 @@ def test_status_shows_a_training_while_it_runs_after_a_kill_and_at_its_end(capsy
         "Latest mAP@0.5 0.500, at 4,288 images\nBest mAP@0.5 0.600, at 2,176 images\n"
     )
     document, text = status(capsys, "out/train")
-    assert text.startswith("Training of t002: interrupted\n2 GPUs, batch 64") and "`yolosweep train`" in text
+    assert text.startswith("Training of t002: interrupted\n2 GPUs, global batch 64") and "`yolosweep train`" in text
     assert document == status(capsys)[0]["training"]
     with training() as run:
         score(run, (12800, 0.8))

@@ -89,7 +89,14 @@ def test_a_lucky_trial_loses_to_the_baseline_whatever_becomes_of_the_budget(tmp_
         assert explain(summary).startswith("The baseline wins over its best challenger, t001.")
         assert words in explain(summary)
         assert summary.payback_trainings is None
-    assert any(note.endswith("not trained: (1 GPU, batch 32, subdivisions 2).") for note in caveats(first, None))
+    assert any(note.endswith("trained: (1 GPU, global batch 32, subdivisions 2).") for note in caveats(first, None))
+
+
+@pytest.mark.parametrize(("speed", "seeds", "is_doubted"), [(40, 0, True), (80, 0, False), (40, 3, False)])
+def test_a_baseline_far_slower_than_its_profile_is_doubted_until_it_is_rerun(tmp_path, speed, seeds, is_doubted):
+    plan = profiled_plan(plan_of(tmp_path, f"{SEARCH}\nbudget: {{trials: 2, confirm_seeds: {seeds}}}"), lambda _: 100)
+    summary = swept(plan, lambda layout: speed if layout.global_batch == 16 else 100, lambda _: 0.8)
+    assert any("and its profile at 100, so any saving" in note for note in caveats(summary, None)) == is_doubted
 
 
 def test_the_search_goes_on_when_its_finalist_does_not_hold_up(tmp_path):

@@ -162,7 +162,7 @@ def test_a_layout_that_was_never_profiled_alone_still_gets_its_trial(wide):
     fastest = profiled(wide, lambda *_: {}).shortlist()[0]
     plan = profiled(wide, lambda x, _: {"images_per_s": 10, "busy_neighbour": True} if x == fastest else {})
     assert plan.shortlist()[0] == fastest
-    assert profile_caveats(plan)[0].endswith("passed over: (4 GPUs, batch 256, subdivisions 1).")
+    assert profile_caveats(plan)[0].endswith("passed over: (4 GPUs, global batch 256, subdivisions 1).")
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,15 @@ def test_the_last_screen_explains_the_result(eventful, summary_of, columns, heig
     assert rows == {"t000", "t001", *(each["finalist"] for each in verdict["finalists"])}
 
 
+def test_the_changes_are_also_given_as_ultralytics_arguments(tmp_path, summary_of):
+    arguments = {"batch": "8", "nbs": "16", "lr0": "0.01", "epochs": "30"}
+    before = replace(BASELINE, arguments=arguments)
+    changed = arguments | {"batch": "16", "epochs": "15"}
+    after = trial("t001", 0.8, 200, (1, 16, 1), images_seen=12800, arguments=changed)
+    stored(tmp_path, "", [before, after])
+    assert "in Ultralytics' terms batch 8 → 16, epochs 30 → 15" in flat(summary_of(tmp_path / "out"))
+
+
 def test_reruns_replace_the_timing_that_they_contradict(eventful, summary_of):
     result, trials = eventful.result, {each["id"]: each for each in eventful.result["trials"]}
     times = {name: each["predicted_time_s"] for name, each in trials.items()}

@@ -67,12 +67,12 @@ def test_a_pipe_gets_a_plain_line_per_event_of_a_resumed_sweep(plan, database_of
             database.add(each)
             display.notify(each)
     assert capsys.readouterr().out.splitlines() == [
-        "t001 search   goes on from 3,200 images: 2 GPUs, batch 32, subdivisions 1, rate 0.001",
+        "t001 search   goes on from 3,200 images: 2 GPUs, global batch 32, subdivisions 1, rate 0.001",
         "t001 search   50%: mAP@0.5 0.500, 200 images/s",
         "t001 search   finished: mAP@0.5 0.800, 200 images/s",
         "2 of 4 trials ended, a predicted 75 s left; "
         "best so far t001, mAP@0.5 0.800, a predicted 52% of the baseline's time",
-        "t002 search   started: 1 GPU, batch 16, subdivisions 1, rate 0.001",
+        "t002 search   started: 1 GPU, global batch 16, subdivisions 1, rate 0.001",
     ]
 
 

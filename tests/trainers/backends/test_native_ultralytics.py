@@ -123,7 +123,7 @@ def test_the_handed_over_command_says_if_its_batch_norm_will_lag(tmp_path, epoch
     own = {"origin": "", "device": "cpu", "cpus": 1, "seed": 0}
     winner = WinnerConfig(layout=Layout(1, 8, 1), learning_rate=0.08, settings=Settings(), **own)
     caveats = native_trainer(epochs=epochs).train_command(winner, tmp_path, None).caveats
-    assert ("only 232 passes" in caveats[0]) == lags
+    assert ("only 232 batches" in caveats[0]) == lags
 
 
 def test_doctor_looks_for_ultralytics_if_the_sweep_has_one_of_its_models(tmp_path, monkeypatch):

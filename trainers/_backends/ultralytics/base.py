@@ -18,7 +18,7 @@ from trainers._backends import Sources
 from trainers._backends.external.tree import FOLDER, create_folder
 from trainers._backends.param_context import ParamContext
 from trainers._backends.params import MODEL
-from trainers._backends.ultralytics.inputs import DATA, check_channels, reads_as_we_do, write_dataset
+from trainers._backends.ultralytics.inputs import DATA, YAML_SUFFIXES, check_channels, reads_as_we_do, write_dataset
 from trainers._backends.ultralytics.installation import TESTED, dotted, installed_version
 from trainers._backends.ultralytics.launch import ask
 from trainers._backends.ultralytics.params import ArgumentParams
@@ -48,7 +48,7 @@ CAPABILITIES = Capabilities(
 def read_shared(sources: Sources, refusals: Refusals | None = None) -> tuple[dict[str, Any], Reading]:
     """Returns the constructor arguments that all `ArgumentsTrainer`s share, and what Ultralytics said of the recipe."""
     file, version = sources.file, installed_version(sources.file)
-    dataset = read_dataset(sources.data, usual_names_only=sources.usual_names_only)
+    dataset = read_dataset(sources.data, usual_names_only=sources.usual_names_only).without_repeated_labels()
     check_channels(sources.data)
     reading = read_recipe(sources, dataset, refusals)
     recipe, arguments, warnings = reading.recipe, reading.recipe.arguments, list(reading.warnings)
@@ -71,7 +71,8 @@ def read_shared(sources: Sources, refusals: Refusals | None = None) -> tuple[dic
         "recipe_optimizer": arguments["optimizer"].lower(),
         "epoch": recipe.epoch,
         "weights": reading.weights,
-        "data": absolute(sources.data) if reads_as_we_do(dataset, sources.data) else None,
+        "data": absolute(sources.data) if sources.data.suffix in YAML_SUFFIXES else None,
+        "reads_data_as_we_do": reads_as_we_do(dataset, sources.data),
         "stated": reading.stated,
         "defaults": reading.defaults,
         "param_context": ParamContext.of(sources),
@@ -99,7 +100,9 @@ class ArgumentsTrainer(Trainer):
     model: ModelFile
     weights: ModelFile | None
     data: str | None
-    """The path of the user's dataset YAML, or None if Ultralytics would read it differently from us."""
+    """The path of the user's dataset YAML, or None for a dataset in another format."""
+    reads_data_as_we_do: bool = False
+    """If false, the handed-over command gets a copy of the dataset."""
     stated: StatedRecipe
     defaults: Arguments
     network: NetworkFacts
@@ -168,27 +171,29 @@ class ArgumentsTrainer(Trainer):
     def recipe_of(self, winner: WinnerConfig) -> str:
         note = f"# For `yolo train cfg=`, beside model, data and device. Scaled by yolosweep, {winner.origin}.\n"
         schedule = self.full_schedule(winner)
-        arguments = self.recipe.scaled(winner.layout, winner.learning_rate, schedule, winner.cpus, winner.seed)
+        # Only trials in Ultralytics have measured its loader, with no more workers than they had cores.
+        workers = winner.cpus if self.capabilities.outside else self.recipe.arguments["workers"]
+        arguments = self.recipe.scaled(winner.layout, winner.learning_rate, schedule, workers, winner.seed)
         return note + yaml.safe_dump(arguments, sort_keys=False)
 
     def train_command(self, winner: WinnerConfig, folder: Path, devices: Sequence[int] | None) -> TrainCommand:
         winner.assert_portable()
         gpus = winner.layout.gpus * (winner.device == "cuda")
         words = {"cfg": absolute(folder / self.capabilities.recipe_file), "model": self.model.place}
-        words |= {"data": self.data or absolute(folder / DATA)}
+        words |= {"data": self.data if self.data and self.reads_data_as_we_do else absolute(folder / DATA)}
         words |= {"pretrained": self.weights.place} if self.weights else {}
         words |= {"device": device_argument(gpus)}
         caveats = [
             "It keeps its best epoch, and may stop early by patience; the trials did neither.",
             "With MLflow installed it logs there by itself, unless you run `yolo settings mlflow=False`.",
         ]
-        if not self.data:
+        if not self.reads_data_as_we_do:
             caveats.append("It reads the trials' copy of the dataset, since Ultralytics may read yours differently.")
         command = [*gpu_variables(devices, gpus), "yolo", "train", *(f"{key}={value}" for key, value in words.items())]
         return TrainCommand(shlex.join(command), caveats)
 
     def write_extra_files(self, folder: Path) -> None:
-        if not self.data:
+        if not self.reads_data_as_we_do:
             create_folder(folder / FOLDER, partial(write_dataset, self.dataset), anew=True)
 
     def changes_from(self, text: str) -> Iterator[str]:

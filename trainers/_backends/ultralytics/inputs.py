@@ -14,7 +14,7 @@ from trainers._io.paths import absolute
 from trainers._io.yaml import read_yaml
 
 DATA = f"{FOLDER}/data.yaml"
-_YAML = (".yaml", ".yml")
+YAML_SUFFIXES = (".yaml", ".yml")
 _SUFFIXES = ("avif", "bmp", "dng", "heic", "heif", "jp2", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp")
 
 
@@ -27,13 +27,13 @@ def write_dataset(dataset: Dataset, folder: Path) -> None:
 
 
 def check_channels(data: Path) -> None:
-    if data.suffix in _YAML and (file := read_yaml(data)).data.get("channels", 3) != 3:
+    if data.suffix in YAML_SUFFIXES and (file := read_yaml(data)).data.get("channels", 3) != 3:
         raise file.error(["channels"], "trials give Ultralytics three channels", "Remove this line")
 
 
 def reads_as_we_do(dataset: Dataset, data: Path) -> bool:
     """True if `data` is a YAML that needed no repair, in which Ultralytics finds our classes, images and labels."""
-    if data.suffix not in _YAML or dataset.warnings or {ODD_ENCODING, ODD_LABELS} & set(dataset.darknet_gaps):
+    if data.suffix not in YAML_SUFFIXES or dataset.warnings or {ODD_ENCODING, ODD_LABELS} & set(dataset.darknet_gaps):
         return False
     file = read_yaml(data)
     # Ultralytics resolves a relative `path` from the working directory, or from a folder in its settings.

@@ -120,7 +120,7 @@ class NativeUltralytics(ArgumentsTrainer):
         if passes >= (needed := replace(self, batch_norm_momentum=NORM_MOMENTUM).settling_passes):
             return command
         lag = (
-            f"It makes only {passes:,} passes, and its batch norm needs about {needed} to settle, "
+            f"It trains on only {passes:,} batches, and its batch norm needs about {needed} to settle, "
             "so its mAP may be far lower. The trials recomputed those statistics."
         )
         return TrainCommand(command.command, [lag, *command.caveats])

@@ -17,12 +17,14 @@ from trainers._datasets.detection_limits import DETECTIONS_PER_LABEL
 from trainers._io.errors import InputError, located
 from trainers._io.files import cache_folder
 from trainers._io.paths import Locator, absolute
-from trainers._io.yaml import read_yaml
+from trainers._io.yaml import YamlFile, read_yaml
 from trainers._ultralytics.arguments import Arguments, Recipe
 from trainers._ultralytics.model_file import SUFFIXES, ModelFile
 
 _SUFFIXES = {"cfg": SUFFIXES, "weights": (".pt",)}
 DEFAULT_MAX_DET = 300
+# Another class count changes part of the head, which holds up to a fifth of the parameters.
+_USUAL_TRANSFER = 0.75
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def read_recipe(sources: Sources, dataset: Dataset, refusals: Refusals | None) -
         network,
         answer["defaults"],
         answer["was_auto"],
-        (*warnings, *_warnings(recipe, stated, screened, answer)),
+        (*warnings, *_warnings(recipe, stated, screened, answer), *_start_warnings(file, answer, len(dataset.classes))),
     )
 
 
@@ -174,3 +176,18 @@ def _warnings(recipe: Recipe, stated: StatedRecipe, screened: Screened, answer: 
     ):
         text = "with pretrained: false, this Ultralytics discards the weights in cfg, which early versions kept"
         yield stated.at("pretrained", f"{text}. To start from them, set pretrained: true")
+
+
+def _start_warnings(file: YamlFile, answer: dict[str, Any], classes: int) -> Iterator[str]:
+    """Warns if trials will not start from their .pt file in the way that its user would expect."""
+    names = {key: Path(place).name for key, place in answer["places"].items()}
+    start, line = names.get("weights", names["cfg"]), file.line("weights") or file.line("cfg")
+    if (share := answer.get("transferred", 1)) < _USUAL_TRANSFER:
+        text = f"{start} fits only {share:.0%} of the parameters of {names['cfg']}, and the others start at random"
+        yield located(file.path, line, f"{text}. To fine-tune, give weights of the same model and size")
+    if answer.get("is_fused"):
+        text = f"{start} has its batch norm fused into the convolutions, so trials lose part of what it has learned"
+        yield located(file.path, line, f"{text}. Give the file as its training saved it")
+    if answer["had_single_cls"] and classes > 1:
+        text = f"{names['cfg']} was trained with single_cls, which `yolo train` would keep"
+        yield located(file.path, file.line("cfg"), f"{text}. Trials train the dataset's {classes:,} classes")

@@ -53,6 +53,11 @@ def handle(request: dict[str, Any], events: Events) -> None:
         with collecting(argument_faults, "optimizer", "recipe.optimizer", "Name one of its optimizers, or auto"):
             _resolve_optimizer(arguments, model.model, request["classes"], request["images"])
         answer["pinned"] = {key: getattr(arguments, key) for key in PINNED}
+        if start := models.get("weights"):
+            answer["transferred"] = _transferred(start.model, model.model)
+        if source := start or (model.ckpt and arguments.pretrained is not False and model):
+            answer["is_fused"] = _is_fused(source.model)
+        answer["had_single_cls"] = bool(model.overrides.get("single_cls"))
         answer["network"] = _facts_of(model.model)
     events.end("answer", argument_faults=argument_faults, file_faults=file_faults, **answer)
 
@@ -89,6 +94,17 @@ def load_detector(place: str) -> YOLO:
     if type(model.model) is not DetectionModel:
         raise TypeError(f"it is a {type(model.model).__name__}, and only plain detection is supported")
     return model
+
+
+def _transferred(start: Any, network: Any) -> float:
+    """Returns the share of the network's parameters that `start` has under the same name and in the same shape."""
+    shapes, own = {name: each.shape for name, each in start.named_parameters()}, dict(network.named_parameters())
+    found = sum(each.numel() for name, each in own.items() if shapes.get(name) == each.shape)
+    return float(found / sum(each.numel() for each in own.values()))
+
+
+def _is_fused(network: Any) -> bool:
+    return not any(isinstance(each, torch.nn.BatchNorm2d) for each in network.modules())
 
 
 @torch.no_grad()
