@@ -45,7 +45,7 @@ def main(demo: bool) -> None:
     taken = f", with {', '.join(f'{key}: {value}' for key, value in found.keys.items())}" * bool(found.keys)
     edit = f"Name your {' and '.join(missing)} in it. " * bool(missing)
     print(f"Wrote {' and '.join(sources)}{taken}. {edit}Then: yolosweep run sweep.yaml")
-    if found.is_ultralytics and "recipe" not in found.keys:
+    if found.has_default_recipe:
         print("No training's args.yaml was found, so the recipe is Ultralytics' defaults. Put yours under recipe.")
     if _SCHEMA in contents:
         print(f"With {_SCHEMA}, an editor can complete and check its keys.")
@@ -60,7 +60,7 @@ def _filled(starter: str, found: ProjectFiles) -> str:
         replaced += ["# weights:", "# recipe:"]
     first, *lines = (line for line in starter.splitlines(keepends=True) if not line.startswith(tuple(replaced)))
     own = yaml.safe_dump({"name": Path.cwd().name[:100] or "sweep"} | found.keys, sort_keys=False, allow_unicode=True)
-    if found.is_ultralytics and "recipe" not in found.keys:
+    if found.has_default_recipe:
         own += _RECIPE
     target = json.dumps(found.trained or "best.pt") if found.is_ultralytics else _TARGET
     rest = "".join(lines).replace(_TARGET, target)

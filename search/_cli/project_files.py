@@ -33,11 +33,15 @@ class ProjectFiles:
     def is_ultralytics(self) -> bool:
         return "recipe" in self.keys or self.keys.get("cfg", "").endswith(SUFFIXES)
 
+    @property
+    def has_default_recipe(self) -> bool:
+        return self.is_ultralytics and "recipe" not in self.keys
+
 
 def find_project(folder: Path) -> ProjectFiles:
     """Takes the newest training of Ultralytics, or else a cfg. A dataset's YAML alone gets Ultralytics' usual model."""
     saved = dict.fromkeys(_found(folder, _RUNS, _RUN_DEPTH, Path.is_file))
-    runs = sorted(set(_found(folder, _RUNS, _RUN_DEPTH, _is_training)), key=lambda path: (-path.stat().st_mtime, path))
+    runs = sorted(filter(_is_training, saved), key=lambda path: (-path.stat().st_mtime, path))
     cfgs = list(_found(folder, ["*.cfg"], _DEPTH, lambda path: bool(read_cfg(path).heads)))
     yamls = list(_found(folder, ["*.yaml", "*.yml"], _DEPTH, _is_dataset))
     lists = list(_found(folder, ["*.data"], _DEPTH, Path.is_file))
@@ -86,6 +90,9 @@ def _is_dataset(path: Path) -> bool:
 
 
 def _is_training(path: Path) -> bool:
-    saved = read_yaml(path).data
+    try:
+        saved = read_yaml(path).data
+    except (InputError, OSError):
+        return False
     is_detection = (saved.get("task") or "detect", saved.get("mode") or "train") == ("detect", "train")
     return is_detection and isinstance(saved.get("model"), str)

@@ -89,7 +89,8 @@ def test_a_lucky_trial_loses_to_the_baseline_whatever_becomes_of_the_budget(tmp_
         assert explain(summary).startswith("The baseline wins over its best challenger, t001.")
         assert words in explain(summary)
         assert summary.payback_trainings is None
-    assert any(note.endswith("trained: (1 GPU, global batch 32, subdivisions 2).") for note in caveats(first, None))
+    untried = "not trained: (1 GPU, global batch 32, subdivisions 2)."
+    assert any(note.endswith(untried) for note in caveats(first, None))
 
 
 @pytest.mark.parametrize(("speed", "seeds", "is_doubted"), [(40, 0, True), (80, 0, False), (40, 3, False)])

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainers._backends import Sources
 from trainers._backends.ultralytics.identify import BY_SUFFIX, MODEL, identify_yaml
+from trainers._backends.ultralytics.inputs import YAML_SUFFIXES
 from trainers._backends.ultralytics.launch import ask
 from trainers._backends.ultralytics.recipe_file import StatedRecipe, read_stated
 from trainers._backends.ultralytics.screening import Screened, screen
@@ -128,7 +129,7 @@ def _inquire(files: dict[str, str], arguments: Arguments, dataset: Dataset) -> d
 def file_fault(key: str, place: str) -> str | None:
     path, suffixes = Path(place), _SUFFIXES[key]
     identity = BY_SUFFIX.get(path.suffix)
-    if path.suffix in (".yaml", ".yml") and path.is_absolute():
+    if path.suffix in YAML_SUFFIXES and path.is_absolute():
         with suppress(InputError):  # Ultralytics will report what is wrong with an unreadable file.
             identity = identify_yaml(read_yaml(path).data)
     if identity and (key, identity) != ("cfg", MODEL):

@@ -55,8 +55,9 @@ def handle(request: dict[str, Any], events: Events) -> None:
         answer["pinned"] = {key: getattr(arguments, key) for key in PINNED}
         if start := models.get("weights"):
             answer["transferred"] = _transferred(start.model, model.model)
-        if source := start or (model.ckpt and arguments.pretrained is not False and model):
-            answer["is_fused"] = _is_fused(source.model)
+            answer["is_fused"] = _is_fused(start.model)
+        elif model.ckpt and arguments.pretrained is not False:
+            answer["is_fused"] = _is_fused(model.model)
         answer["had_single_cls"] = bool(model.overrides.get("single_cls"))
         answer["network"] = _facts_of(model.model)
     events.end("answer", argument_faults=argument_faults, file_faults=file_faults, **answer)
